@@ -1,0 +1,1 @@
+"""The operators under `torch.ops.te_overlay`, and their build."""

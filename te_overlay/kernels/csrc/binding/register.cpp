@@ -1,0 +1,26 @@
+// The only file that compiles torch's headers, which take most of the build's time.
+// The schemas are in ops.py, so that they exist before anything is built.
+#include <torch/library.h>
+
+#include "casts.h"
+#include "swizzle.h"
+
+namespace te_overlay {
+
+static void register_operators(torch::Library& library) {
+  library.impl("cast", TORCH_FN(cast));
+  library.impl("cast_dynamic", TORCH_FN(cast_dynamic));
+  library.impl("dequantize", TORCH_FN(dequantize));
+  library.impl("copy_bytes", TORCH_FN(copy_bytes));
+  library.impl("update_scale", TORCH_FN(update_scale));
+  library.impl("swizzle", TORCH_FN(swizzle));
+  library.impl("unswizzle", TORCH_FN(unswizzle));
+}
+
+#ifdef TE_OVERLAY_CUDA
+TORCH_LIBRARY_IMPL(te_overlay, CUDA, library) { register_operators(library); }
+#else
+TORCH_LIBRARY_IMPL(te_overlay, CPU, library) { register_operators(library); }
+#endif
+
+}  // namespace te_overlay

@@ -1,0 +1,53 @@
+// A block of bytes that stays in the first-level cache while it is transposed.
+#pragma once
+
+#include "../kernels.h"
+#include "group.h"
+
+namespace te_overlay {
+
+inline void transpose_16x16(const uint8_t* from, int64_t from_stride, uint8_t* to,
+                            int64_t to_stride) {
+  Bytes rows[16];
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) rows[i] = load<Bytes>(from + i * from_stride);
+  transpose<16, 1>(rows);
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) store(to + i * to_stride, rows[i]);
+}
+
+// Copies at most `Full` bytes. A whole row takes a few vector moves and no call.
+template <int Full>
+inline void copy_row(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride,
+                     int64_t count) {
+  if (count == Full && to_stride == 1 && from_stride == 1) {
+#pragma GCC unroll 16
+    for (int at = 0; at < Full; at += sizeof(Ints)) store(to + at, load<Ints>(from + at));
+  } else {
+    copy_strided(to, to_stride, from, from_stride, count);
+  }
+}
+
+template <int Rows, int Columns>
+struct ByteTile {
+  alignas(kCacheLine) uint8_t bytes[Rows][Columns];
+
+  // Writes the top left `rows` x `columns` to `to`, as a `columns` x `rows` matrix.
+  void store_transposed(Matrix to, int64_t rows, int64_t columns) const {
+    // Whole rows leave together: with a power-of-two stride, 16 partly written cache lines would
+    // evict each other.
+    alignas(kCacheLine) uint8_t strip[16][Rows];
+    for (int64_t column = 0; column < columns; column += 16) {
+      const int64_t width = at_most(columns - column, 16);
+      for (int64_t row = 0; row < rows; row += 16) {
+        transpose_16x16(&bytes[row][column], Columns, &strip[0][row], Rows);
+      }
+      for (int64_t i = 0; i < width; ++i) {
+        if (column + i + 16 < columns) prefetch<true>(to.at<uint8_t>(column + i + 16, 0), rows);
+        copy_row<Rows>(to.at<uint8_t>(column + i, 0), to.column_stride, strip[i], 1, rows);
+      }
+    }
+  }
+};
+
+}  // namespace te_overlay

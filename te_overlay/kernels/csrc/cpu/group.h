@@ -1,0 +1,116 @@
+// Loading and storing 32 elements at a time, in any format, from any stride.
+#pragma once
+
+#include "../codec.h"
+#include "simd.h"
+
+namespace te_overlay {
+
+constexpr int kGroup = 32;
+constexpr int kParts = kGroup / kLanes;
+constexpr int kCacheLine = 64;
+
+#define FOR_EACH_PART(part) _Pragma("GCC unroll 8") for (int part = 0; part < kParts; ++part)
+
+struct Group {
+  Floats parts[kParts];
+};
+
+inline Floats widen_half(HalfWords half) {
+#ifdef TE_OVERLAY_HARDWARE_HALF
+  return half_to_float(half);
+#else
+  return decode<Format::kFloat16>(widen(half));
+#endif
+}
+
+// Formats of 8 bits and fewer come one code to a byte.
+template <Format Source>
+HOST_DEVICE Group load_group(const Storage<Source>* from) {
+  Group group;
+  FOR_EACH_PART(part) {
+    const auto* at = from + part * kLanes;
+    if constexpr (Source == Format::kFloat32) {
+      group.parts[part] = load<Floats>(at);
+    } else if constexpr (Source == Format::kBFloat16) {
+      group.parts[part] = decode<Source>(widen(load<HalfWords>(at)));
+    } else if constexpr (Source == Format::kFloat16) {
+      group.parts[part] = widen_half(load<HalfWords>(at));
+    } else if (part % 2 == 0) {
+      const Words both = embed_in_half<Source>(load_bytes_as_words(at));
+      HalfWords halves[2];
+      store(halves, both);
+      group.parts[part] = widen_half(halves[0]) * half_to_element<Source>();
+      group.parts[part + 1] = widen_half(halves[1]) * half_to_element<Source>();
+    }
+  }
+  return group;
+}
+
+template <class T>
+HOST_DEVICE void store_codes(T* to, const Ints (&codes)[kParts]) {
+  FOR_EACH_PART(part) {
+    T* at = to + part * kLanes;
+    if constexpr (sizeof(T) == 4) {
+      store(at, codes[part]);
+    } else if constexpr (sizeof(T) == 2) {
+      if (part % 2 == 0) store(at, narrow(codes[part], codes[part + 1]));
+    } else {
+      if (part % 4 == 0) store_as_bytes(at, codes + part);
+    }
+  }
+}
+
+template <Format Target>
+HOST_DEVICE void store_group(Storage<Target>* to, const Group& group) {
+#ifdef TE_OVERLAY_HARDWARE_HALF
+  if constexpr (Target == Format::kFloat16) {
+    FOR_EACH_PART(part) {
+      store(to + part * kLanes,
+            float_to_half(as_float(encode<Format::kFloat32>(group.parts[part]))));
+    }
+    return;
+  }
+#endif
+  Ints codes[kParts];
+  FOR_EACH_PART(part) codes[part] = encode<Target>(group.parts[part]);
+  store_codes(to, codes);
+}
+
+template <class T>
+inline void copy_strided(T* to, int64_t to_stride, const T* from, int64_t from_stride,
+                         int64_t count) {
+  if (to_stride == 1 && from_stride == 1) return void(memcpy(to, from, count * sizeof(T)));
+  for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+}
+
+// Calls body(in, out, count) with unit strides and a count that is a multiple of kGroup.
+// Whatever is strided or left over goes through a small buffer, padded with zeros.
+template <class In, class Out, class Body>
+HOST_DEVICE void in_whole_groups(const In* in, int64_t in_stride, Out* out, int64_t out_stride,
+                                 int64_t count, Body body) {
+  constexpr int64_t kBuffer = 8 * kGroup;
+  In in_buffer[kBuffer];
+  Out out_buffer[kBuffer];
+  for (int64_t done = 0, step; done < count; done += step) {
+    const int64_t left = count - done;
+    const bool direct = in_stride == 1 && out_stride == 1 && left >= kGroup;
+    step = direct ? left / kGroup * kGroup : at_most(left, kBuffer);
+    const int64_t padded = round_up(step, kGroup);
+    if (!direct) {
+      memset(in_buffer + padded - kGroup, 0, kGroup * sizeof(In));
+      copy_strided(in_buffer, 1, in + done * in_stride, in_stride, step);
+    }
+    body(direct ? in + done : in_buffer, direct && out ? out + done : out_buffer, padded);
+    if (!direct && out) copy_strided(out + done * out_stride, out_stride, out_buffer, 1, step);
+  }
+}
+
+template <bool ForWriting = false>
+inline void prefetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + at, ForWriting, 2);
+  }
+}
+
+}  // namespace te_overlay

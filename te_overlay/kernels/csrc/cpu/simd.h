@@ -1,0 +1,139 @@
+// The compiler's vector types, and the few moves between lanes that it does not find by itself.
+#pragma once
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "te_overlay's CPU kernels need x86-64 or 64-bit Arm"
+#endif
+
+#include "../portable.h"
+
+namespace te_overlay {
+
+#ifdef __AVX2__
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(16)));
+
+template <>
+struct Lanes<4 * kLanes> {
+  using Float = Floats;
+  using Int = Ints;
+  using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));
+};
+
+template <class Vector>
+inline Vector load(const void* from) {
+  Vector vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+inline void store(void* to, Vector vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
+// `narrow` keeps the order of lanes, and needs values that fit the narrower type.
+#ifdef __AVX2__
+
+inline Ints widen(HalfWords words) { return Ints(_mm256_cvtepu16_epi32(__m128i(words))); }
+
+inline Words load_bytes_as_words(const uint8_t* from) {
+  return Words(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+}
+
+inline Words narrow(Ints low, Ints high) {
+  return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(low), __m256i(high)), 0xD8));
+}
+
+inline void store_as_bytes(uint8_t* to, const Ints* four) {
+  const __m256i low = _mm256_packus_epi32(__m256i(four[0]), __m256i(four[1]));
+  const __m256i high = _mm256_packus_epi32(__m256i(four[2]), __m256i(four[3]));
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+}
+
+#else
+
+using HalfBytes = uint8_t __attribute__((vector_size(8)));
+
+inline Ints widen(HalfWords words) { return __builtin_convertvector(words, Ints); }
+
+inline Words load_bytes_as_words(const uint8_t* from) {
+  return __builtin_convertvector(load<HalfBytes>(from), Words);
+}
+
+inline Words narrow(Ints low, Ints high) {
+  using Both = int32_t __attribute__((vector_size(32)));
+  const Ints both[] = {low, high};
+  Both joined;
+  memcpy(&joined, both, sizeof joined);
+  return __builtin_convertvector(joined, Words);
+}
+
+inline void store_as_bytes(uint8_t* to, const Ints* four) {
+  store(to, __builtin_convertvector(narrow(four[0], four[1]), HalfBytes));
+  store(to + 8, __builtin_convertvector(narrow(four[2], four[3]), HalfBytes));
+}
+
+#endif
+
+#if defined(__F16C__) && defined(__AVX2__)
+#define TE_OVERLAY_HARDWARE_HALF
+inline Floats half_to_float(HalfWords half) { return _mm256_cvtph_ps(__m128i(half)); }
+inline HalfWords float_to_half(Floats value) {
+  return HalfWords(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__aarch64__)
+#define TE_OVERLAY_HARDWARE_HALF
+inline Floats half_to_float(HalfWords half) { return Floats(vcvt_f32_f16(float16x4_t(half))); }
+inline HalfWords float_to_half(Floats value) { return HalfWords(vcvt_f16_f32(float32x4_t(value))); }
+#endif
+
+// Alternates units of 1 or 4 bytes from `a` and `b`.
+template <int Unit>
+inline void zip(Bytes a, Bytes b, Bytes& low, Bytes& high) {
+#ifdef __SSE2__
+  const __m128i x = __m128i(a), y = __m128i(b);
+  low = Bytes(Unit == 1 ? _mm_unpacklo_epi8(x, y) : _mm_unpacklo_epi32(x, y));
+  high = Bytes(Unit == 1 ? _mm_unpackhi_epi8(x, y) : _mm_unpackhi_epi32(x, y));
+#else
+  const uint32x4_t x = uint32x4_t(a), y = uint32x4_t(b);
+  low = Unit == 1 ? Bytes(vzip1q_u8(uint8x16_t(a), uint8x16_t(b))) : Bytes(vzip1q_u32(x, y));
+  high = Unit == 1 ? Bytes(vzip2q_u8(uint8x16_t(a), uint8x16_t(b))) : Bytes(vzip2q_u32(x, y));
+#endif
+}
+
+// Reads the vectors as a row-major matrix of units with `Rows` rows, and transposes it.
+template <int Rows, int Unit, int Count>
+HOST_DEVICE void transpose(Bytes (&vectors)[Count]) {
+  if constexpr (Rows > 1) {
+    Bytes zipped[Count];
+#pragma GCC unroll 8
+    for (int i = 0; i < Count / 2; ++i) {
+      zip<Unit>(vectors[i], vectors[i + Count / 2], zipped[2 * i], zipped[2 * i + 1]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) vectors[i] = zipped[i];
+    transpose<Rows / 2, Unit>(vectors);
+  }
+}
+
+inline int32_t largest_lane(Ints lanes) {
+  int32_t largest = lanes[0];
+  for (int i = 1; i < kLanes; ++i) largest = at_least(lanes[i], largest);
+  return largest;
+}
+
+}  // namespace te_overlay

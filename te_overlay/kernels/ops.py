@@ -1,0 +1,86 @@
+"""The operators' schemas. csrc/binding implements them, and is built when one is first called.
+
+Formats and layouts go by name. Each argument that a call spells out costs time, so the rare ones
+come last.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_overlay.formats import SCALE_TILES
+from te_overlay.kernels import build
+
+_library = torch.library.Library("te_overlay", "DEF")
+
+
+def _define(name: str, arguments: str, fake: Callable[..., Tensor] | None = None) -> Any:
+    """An operator either returns one tensor, like `fake`, or only writes to its arguments."""
+
+    def build_and_call(*args: Any) -> Any:
+        for device_type in {arg.device.type for arg in args if isinstance(arg, Tensor)}:
+            build.load(device_type)
+        return operator(*args)
+
+    schema = f"{name}({arguments}) -> {'Tensor' if fake else '()'}"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # A device's compiled kernel outranks this one once it is loaded, so later calls pay no check.
+    _library.impl(name, build_and_call, "CompositeExplicitAutograd")
+    _library.impl(name, fake or (lambda *args: None), "Meta")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    operator = getattr(torch.ops.te_overlay, name).default
+    return operator
+
+
+# output = transposed.t() = input * scale, in the target format; with neither, it only measures.
+# Raises amax to the input's, and sets scale_inv to 1 / scale. A skip flag of 1.0 does nothing.
+cast = _define(
+    "cast",
+    "Tensor input, str target, Tensor(a!)? output, Tensor(b!)? transposed, "
+    "Tensor? scale, Tensor(c!)? amax, Tensor(d!)? scale_inv, int scale_index=0, int amax_index=0, "
+    "int scale_inv_index=0, Tensor? skip=None, bool amax_keeps_nan=False",
+)
+
+# The same, for input * source_scale_inv, with the largest power of two that fits as the scale.
+# A correct source_amax saves a pass over the input. A wrong one does not change the result.
+cast_dynamic = _define(
+    "cast_dynamic",
+    "Tensor input, str source, str target, Tensor(a!)? output, Tensor(b!)? transposed, "
+    "Tensor? source_scale_inv, Tensor? source_amax, Tensor(c!)? scale, Tensor(d!)? amax, "
+    "Tensor(e!) scale_inv, bool accumulate_amax=False, int amax_index=0, int scale_inv_index=0, "
+    "Tensor? skip=None",
+)
+
+# input * scale_inv, rounded once.
+dequantize = _define(
+    "dequantize",
+    "Tensor input, str source, Tensor scale_inv, ScalarType dtype, int scale_inv_index=0",
+    lambda input, source, scale_inv, dtype, *_: torch.empty_like(input, dtype=dtype),
+)
+
+copy_bytes = _define(
+    "copy_bytes", "Tensor input, Tensor(a!)? output, Tensor(b!)? transposed, Tensor? skip=None"
+)
+
+# scale = 2^(floor(log2(limit / amax)) - margin), wherever amax is positive and finite.
+update_scale = _define("update_scale", "Tensor amax, Tensor(a!) scale, float limit, int margin")
+
+
+def padded_shape(shape: Sequence[int], layout: str, columnwise: bool = False) -> list[int]:
+    tile = SCALE_TILES[layout][:: -1 if columnwise else 1]
+    return [(size + step - 1) // step * step for size, step in zip(shape, tile, strict=True)]
+
+
+swizzle = _define(
+    "swizzle",
+    "Tensor plain, str layout, bool columnwise",
+    lambda plain, *layout: plain.new_empty(padded_shape(plain.shape, *layout), dtype=torch.uint8),
+)
+
+unswizzle = _define(
+    "unswizzle",
+    "Tensor swizzled, SymInt[] shape, str layout, bool columnwise",
+    lambda swizzled, shape, *_: swizzled.new_empty(shape, dtype=torch.uint8),
+)

@@ -1,0 +1,62 @@
+// For tests only: runs every CPU kernel on fixed bits, without torch, and prints a hash of each
+// result. A build for Arm, under an emulator, must print what the native build prints.
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "../csrc/kernels.h"
+
+extern "C" int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t,
+                                      void (*body)(int64_t, int64_t, void*), void* context) {
+  body(begin, end, context);
+  return 0;
+}
+
+using namespace te_overlay;
+using Buffer = std::vector<uint8_t>;
+
+constexpr int64_t kRows = 300, kColumns = 353;
+constexpr Format kTensorFormats[] = {Format::kFloat32, Format::kBFloat16, Format::kFloat16,
+                                     Format::kE4M3, Format::kE5M2};
+
+static void print_hash(const char* name, const Buffer& bytes) {
+  uint64_t hash = 0;
+  for (uint8_t byte : bytes) hash = (hash + byte) * 0x100000001B3;
+  printf("%s %016llx\n", name, static_cast<unsigned long long>(hash));
+}
+
+static void digest_casts(Buffer& input) {
+  for (Format source : kTensorFormats) {
+    for (Format target : kTensorFormats) {
+      Buffer output(input.size()), transposed(input.size());
+      const float scale = 0.3f;
+      float amax = 0;
+      Convert job{kRows, kColumns, source, target, {input.data(), kColumns, 1}};
+      job.output = {output.data(), kColumns, 1};
+      if (is_fp8(target)) job.transposed = {transposed.data(), kRows, 1};
+      job.scale = &scale, job.amax = &amax;
+      run(job, nullptr);
+      print_hash("cast", output), print_hash("transposed", transposed), printf("amax %a\n", amax);
+    }
+  }
+}
+
+static void digest_swizzles(Buffer& input) {
+  for (Layout layout : {Layout::kNvidia, Layout::kGfx950}) {
+    for (Matrix plain : {Matrix{input.data(), kColumns, 1}, Matrix{input.data(), 1, kRows}}) {
+      Buffer swizzled(input.size()), restored(input.size());
+      run(Swizzle{kRows, kColumns, layout, plain, swizzled.data(), false}, nullptr);
+      plain.data = restored.data();
+      run(Swizzle{kRows, kColumns, layout, plain, swizzled.data(), true}, nullptr);
+      print_hash("swizzle", swizzled), print_hash("unswizzle", restored);
+    }
+  }
+}
+
+int main() {
+  Buffer input(kRows * kColumns * 4);
+  std::mt19937 random;
+  for (uint8_t& byte : input) byte = random();
+  digest_casts(input);
+  digest_swizzles(input);
+}

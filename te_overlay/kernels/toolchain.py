@@ -1,0 +1,67 @@
+"""The compilers, and the flags that suit this machine."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+
+# Fusing a multiply and an add would round differently on each device.
+CXX_FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
+NVCC_FLAGS = ("-O3", "-fmad=false", "-Xcompiler=-fvisibility=hidden")
+
+
+class BuildError(RuntimeError):
+    """The kernels could not be built. The message says what to do."""
+
+
+def instruction_set_flags() -> tuple[str, ...]:
+    """Follows torch's choice, which ATEN_CPU_CAPABILITY can lower. Arm's NEON needs no flag."""
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return ("-mavx2", "-mfma", "-mf16c") if has_avx2 else ()
+
+
+def cuda_architectures() -> str:
+    """Those of the visible GPUs, or else the ones that TORCH_CUDA_ARCH_LIST names."""
+    present = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
+    names = ";".join(f"{major}.{minor}" for major, minor in sorted(present))
+    names = names or ";".join(os.environ.get("TORCH_CUDA_ARCH_LIST", "").split())
+    if not names:
+        raise BuildError(
+            "no GPU is visible; to build for one, set TORCH_CUDA_ARCH_LIST to its compute "
+            "capability, such as 9.0"
+        )
+    return names
+
+
+def find_cxx() -> str:
+    name = os.environ.get("CXX", "c++")
+    path = shutil.which(name.split()[0]) if name.strip() else None
+    if path is None:
+        raise BuildError(
+            f"te_overlay compiles its kernels on first use, and found no C++ compiler ({name!r}). "
+            "Install g++ (apt install g++, or dnf install gcc-c++), or set CXX to one."
+        )
+    return path
+
+
+def find_cuda_home() -> Path:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    folders = f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin"
+    nvcc = shutil.which("nvcc", path=folders)
+    if nvcc is None:
+        raise BuildError(
+            "te_overlay compiles its CUDA kernels on first use, and found no nvcc in "
+            f"{folders if home else 'PATH or /usr/local/cuda/bin'}. Install the CUDA toolkit "
+            f"that matches torch's (CUDA {torch.version.cuda}), or set CUDA_HOME to it."
+        )
+    # nvcc may be a wrapper script, so ask it where it really is.
+    report = subprocess.run(
+        [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True
+    ).stderr
+    here = re.search(r"_HERE_=(.+)", report)
+    if here is None:
+        raise BuildError(f"{nvcc} does not run; reinstall the CUDA toolkit.\n{report}")
+    return Path(here[1]).parent

@@ -1,0 +1,55 @@
+"""Every name of TE's that the overlay changes or adds. Install, status and undo all read this."""
+
+from functools import partial
+from typing import Any
+
+from te_overlay.overrides.patch import Patch
+from te_overlay.overrides.te1 import compiled, routing, wrappers
+
+TE = "transformer_engine"
+TE_PYTORCH = "transformer_engine.pytorch"
+CPP_EXTENSIONS = "transformer_engine.pytorch.cpp_extensions"
+TEX = "transformer_engine_torch"
+OLD_TEX = "transformer_engine_extensions"  # TEX's name until TE 1.7
+
+_COMPILED = (
+    compiled.fused_cast_transpose,
+    compiled.fused_cast_transpose_noop,
+    compiled.fused_cast_transpose_bgrad,
+    compiled.fused_multi_cast_transpose,
+    compiled.fused_multi_cast_transpose_alloc,
+    compiled.cast_to_fp8,
+    compiled.cast_to_fp8_noalloc,
+    compiled.cast_from_fp8,
+    compiled.fp8_transpose,
+    compiled.fp8_transpose_noalloc,
+    compiled.fp8_transpose_noalloc_noop,
+)
+_WRAPPERS = (
+    wrappers.cast_to_fp8,
+    wrappers.cast_from_fp8,
+    wrappers.fp8_cast_transpose_fused,
+    wrappers.fp8_cast_transpose_bgrad_fused,
+    wrappers.fp8_multi_cast_transpose_fused,
+)
+
+
+def _by_name(functions: tuple[Any, ...]) -> dict[str, Any]:
+    return {function.__name__: function for function in functions}
+
+
+# cpp_extensions star-imports the compiled module, and then shadows some of its names.
+TE1_FUNCTIONS = {TEX: _by_name(_COMPILED), CPP_EXTENSIONS: _by_name(_COMPILED + _WRAPPERS)}
+
+
+PATCHES = tuple(
+    Patch(
+        module,
+        name,
+        "takes ScalingTensors, CPU tensors and any strides",
+        wrap={1: partial(routing.route, ours=function)},
+        supply=function,
+    )
+    for module, functions in TE1_FUNCTIONS.items()
+    for name, function in functions.items()
+)

@@ -1,0 +1,83 @@
+"""On TE 1.x, sends each call to TE if TE would get it right, and to our function if not."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+_BUFFER_NAMES = {"out", "output", "cast_out", "transpose_out", "input_cast", "input_transpose"}
+
+
+def route(original: Function, ours: Function) -> Function:
+    """A plain closure: torch.compile would run the original behind wrapt's FunctionWrapper."""
+    # TE's Python functions changed their order of arguments; the compiled ones did not.
+    is_python = inspect.isfunction(original) and original.__code__.co_argcount > 0
+    names = list(inspect.signature(original if is_python else ours).parameters)
+
+    def divert(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > len(names):
+            raise TypeError(f"{ours.__name__} takes at most {len(names)} positional arguments")
+        return ours(**dict(zip(names, args, strict=False)), **kwargs)
+
+    if names[0] == "input_list":
+        return functools.wraps(original)(_route_lists(original, divert))
+    # Until release 1.7, when its module had this name, TE could not transpose every shape.
+    is_picky = original.__module__ == "transformer_engine_extensions"
+    transposes = "transpose" in ours.__name__
+    return functools.wraps(original)(_route(original, divert, names, transposes, is_picky))
+
+
+def _route(
+    te: Function, ours: Function, names: list[str], transposes: bool, is_picky: bool
+) -> Function:
+    """TE ignores strides, and the size and dtype of its buffers. Every attribute read counts."""
+    buffer_names = [name for name in names if name in _BUFFER_NAMES]
+    start = names.index(buffer_names[0]) if buffer_names else 0
+    first, positions = names[0], slice(start, start + len(buffer_names))
+
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get(first)
+        if not (isinstance(x, Tensor) and x.is_cuda and x.is_contiguous()):
+            return ours(*args, **kwargs)
+        count = x.numel()
+        if transposes and (
+            not count or x.ndim != 2 or x.storage_offset() & 15 or (is_picky and _is_ragged(x))
+        ):
+            return ours(*args, **kwargs)
+        buffers = (*args[positions], *map(kwargs.get, buffer_names)) if kwargs else args[positions]
+        for buffer in buffers:
+            if buffer is None:
+                continue
+            # Whatever is not a tensor has no `nbytes`. TE fills the front of a longer buffer.
+            size = getattr(buffer, "nbytes", -1)
+            fits = size == count or (size > count and buffer.itemsize == 1)
+            if not (fits and buffer.is_contiguous() and (transposes or x.ndim == 2)):
+                return ours(*args, **kwargs)
+        return te(*args, **kwargs) if kwargs else te(*args)
+
+    return routed
+
+
+def _is_ragged(matrix: Tensor) -> bool:
+    return any(size % 8 for size in matrix.shape)
+
+
+def _route_lists(te: Function, ours: Function) -> Function:
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        inputs = args[0] if args else kwargs.get("input_list", ())
+        lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+        is_plain = all(map(_te_reads, lists)) and all(x.ndim == 2 for x in inputs)
+        return (te if is_plain else ours)(*args, **kwargs)
+
+    return routed
+
+
+def _te_reads(entries: Sequence[Any]) -> bool:
+    return all(
+        x.is_cuda and x.is_contiguous() if isinstance(x, Tensor) else hasattr(x, "__index__")
+        for x in entries
+    )

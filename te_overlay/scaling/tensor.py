@@ -1,0 +1,301 @@
+"""A tensor whose real value is `value * meta.scale_inv`."""
+
+import builtins
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from te_overlay import saved
+from te_overlay.kernels import casts, ops
+from te_overlay.scaling import type_cast
+from te_overlay.scaling.dtypes import Dtypes, QType, format_of
+from te_overlay.scaling.meta import ScalingMeta
+
+
+def _of_value(name: str) -> property:
+    return property(lambda self: getattr(self.value, name), doc=f"`value.{name}`")
+
+
+@saved.saved_as("te_overlay")
+class ScalingTensor:
+    """Not a torch.Tensor. Its shape, dtype and device are those of the stored `value`."""
+
+    grad_fn = None
+    is_leaf = True
+
+    def __init__(self, value: torch.Tensor, meta: ScalingMeta) -> None:
+        expected = Dtypes.get_dtype_from_qtype(meta.qtype)
+        if value.dtype != expected:
+            raise TypeError(f"{meta.qtype.name} is stored as {expected}, not {value.dtype}")
+        if meta.scale_inv.device != value.device and not value.is_meta:
+            meta.to(value.device)
+        self.value = value
+        self.meta = meta
+        self.grad: ScalingTensor | torch.Tensor | None = None
+        self.requires_grad = False
+        self._backward_post_hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
+
+    shape = _of_value("shape")
+    ndim = _of_value("ndim")
+    dtype = _of_value("dtype")
+    device = _of_value("device")
+    is_cuda = _of_value("is_cuda")
+    is_meta = _of_value("is_meta")
+    is_sparse = _of_value("is_sparse")
+    dim = _of_value("dim")
+    size = _of_value("size")
+    numel = nelement = _of_value("numel")
+    data_ptr = _of_value("data_ptr")
+    is_contiguous = _of_value("is_contiguous")
+    is_complex = _of_value("is_complex")
+
+    @property
+    def qtype(self) -> QType:
+        return self.meta.qtype
+
+    def is_floating_point(self) -> bool:
+        return False
+
+    def type(self) -> str:
+        return "msamp.common.tensor.tensor.ScalingTensor"  # Programs compare with this text.
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __repr__(self) -> str:
+        return f"ScalingTensor({self.float()}, meta={self.meta})"
+
+    # Conversions
+
+    def cast(self, qtype: QType) -> "ScalingTensor":
+        """The same values in another type, under a new scale. `self` if it has that type."""
+        if qtype == self.qtype:
+            return self
+        value = type_cast.empty_value(self.value, qtype)
+        window = self.meta.window_size
+        meta = ScalingMeta(qtype, amax=self.meta.amax.clone(), window_size=window)
+        ops.cast_dynamic(
+            self.value, format_of(self.qtype).name, format_of(qtype).name, value, None,
+            self.meta.scale_inv, self.meta.amax, meta.scale, meta.amax, meta.scale_inv,
+        )  # fmt: skip
+        return ScalingTensor(value, meta)
+
+    def cast_(self, qtype: QType) -> "ScalingTensor":
+        if qtype != self.qtype:
+            converted = self.cast(qtype)
+            self.value.data = converted.value
+            self.meta.copy_(converted.meta)
+        return self
+
+    def float(self) -> torch.Tensor:
+        return type_cast.dequantize(self.value, self.meta, torch.float32)
+
+    def half(self) -> torch.Tensor:
+        return type_cast.dequantize(self.value, self.meta, torch.float16)
+
+    def bfloat16(self) -> torch.Tensor:
+        return type_cast.dequantize(self.value, self.meta, torch.bfloat16)
+
+    def to(self, *args: Any, **kwargs: Any) -> "ScalingTensor | torch.Tensor":
+        """As `Tensor.to`. With a dtype the result is a plain tensor; without, a ScalingTensor."""
+        args = tuple(arg for arg in args if arg is not None)
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        moved = self
+        if device is not None:
+            value = self.value.to(device, non_blocking=non_blocking)
+            if value is not self.value:
+                moved = ScalingTensor(value, self.meta.clone(value.device))
+        return moved if dtype is None else type_cast.dequantize(moved.value, moved.meta, dtype)
+
+    def cpu(self) -> "ScalingTensor":
+        return ScalingTensor(self.value.cpu(), self.meta.clone("cpu"))
+
+    def cuda(self, *args: Any, **kwargs: Any) -> "ScalingTensor":
+        """Moves this tensor, in place."""
+        value = self.value.cuda(*args, **kwargs)
+        if value is not self.value:
+            self._rebind(value, self.meta.clone(value.device))
+        return self
+
+    # Views share the meta, as they share the values. A copy gets its own.
+
+    def _with_value(self, value: torch.Tensor, is_view: bool) -> "ScalingTensor":
+        return ScalingTensor(value, self.meta if is_view else self.meta.clone())
+
+    def detach(self) -> "ScalingTensor":
+        return ScalingTensor(self.value, self.meta)
+
+    def t(self) -> "ScalingTensor":
+        return ScalingTensor(self.value.t(), self.meta)
+
+    def flatten(self) -> "ScalingTensor":
+        return self._with_value(self.value.flatten(), self.value.is_contiguous() or self.ndim == 1)
+
+    def contiguous(self) -> "ScalingTensor":
+        return self._with_value(self.value.contiguous(), self.value.is_contiguous())
+
+    def clone(self) -> "ScalingTensor":
+        return self._with_value(self.value.clone(), False)
+
+    def pad(self, pad: Sequence[int]) -> "ScalingTensor":
+        return self._with_value(torch.nn.functional.pad(self.value, pad), False)
+
+    def fp8_transpose(self) -> "ScalingTensor":
+        type_cast.require_fp8(self.qtype)
+        return self._with_value(casts.transpose(self.value), False)
+
+    def abs(self) -> "ScalingTensor":
+        is_fp8 = Dtypes.is_fp8_qtype(self.qtype)
+        result = self._with_value(self.value & 0x7F if is_fp8 else self.value.abs(), False)
+        result.meta.scale_inv.abs_()
+        return result
+
+    # Questions about the values
+
+    def min(self) -> torch.Tensor:
+        return self.float().min()
+
+    def max(self) -> torch.Tensor:
+        return self.float().max()
+
+    def isnan(self) -> torch.Tensor:
+        return self.float().isnan()
+
+    def has_inf_or_nan(self) -> bool:
+        return not bool(self.meta.amax[0].isfinite())
+
+    # Changes in place
+
+    def mul_(self, other: "torch.Tensor | builtins.float") -> "ScalingTensor":
+        return self._rescale(torch.Tensor.mul_, other)
+
+    def div_(self, other: "torch.Tensor | builtins.float") -> "ScalingTensor":
+        return self._rescale(torch.Tensor.div_, other)
+
+    def _rescale(self, operation: Callable[..., Any], other: Any) -> "ScalingTensor":
+        if isinstance(other, torch.Tensor):
+            if other.numel() != 1:
+                raise ValueError(f"expected a single number, not shape {tuple(other.shape)}")
+            other = other.detach().reshape(())
+        operation(self.meta.amax[0], abs(other))
+        operation(self.meta.scale_inv, other)
+        return self
+
+    def zero_(self) -> "ScalingTensor":
+        self.value.zero_()
+        self.meta.amax[0] = 0
+        self.meta.scale_inv.nan_to_num_(nan=1.0, posinf=1.0, neginf=1.0)
+        return self
+
+    def copy_(self, src: "ScalingTensor") -> "ScalingTensor":
+        if not isinstance(src, ScalingTensor):
+            raise TypeError(f"expected a ScalingTensor, not {type(src).__name__}")
+        if src.dtype != self.dtype:
+            raise TypeError(f"cannot copy {src.qtype.name} values into {self.qtype.name}")
+        values = src.value.expand(self.shape)  # Fails, if it must, before anything is changed.
+        self.meta.copy_(src.meta)
+        self.value.copy_(values)
+        return self
+
+    @property
+    def data(self) -> "ScalingTensor":
+        return self.detach()
+
+    @data.setter
+    def data(self, data: "ScalingTensor | torch.Tensor") -> None:
+        if isinstance(data, ScalingTensor):
+            self._rebind(data.value, data.meta)
+        elif isinstance(data, torch.Tensor):
+            self.value.data = data
+        else:
+            raise TypeError(f"expected a ScalingTensor or a tensor, not {type(data).__name__}")
+
+    def _rebind(self, value: torch.Tensor, meta: ScalingMeta) -> None:
+        if self.meta.locked and meta is not self.meta:
+            raise ValueError("this ScalingTensor is locked, so its meta cannot be replaced")
+        self.value, self.meta = value.detach(), meta
+
+    # Gradients, which are set from outside because autograd does not know this type
+
+    def requires_grad_(self, requires_grad: bool = True) -> "ScalingTensor":
+        self.requires_grad = requires_grad
+        return self
+
+    def register_backward_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(None, (grad,), grad)` runs after each update, like a module's forward hook."""
+        handle = RemovableHandle(self._backward_post_hooks)
+        self._backward_post_hooks[handle.id] = hook
+        return handle
+
+    def backward_grad_update(self, grad: "ScalingTensor | torch.Tensor") -> None:
+        self.grad = grad
+        for hook in tuple(self._backward_post_hooks.values()):
+            hook(None, (grad,), grad)
+
+    # torch's protocols
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.zeros_like, torch.ones_like):
+            return function(args[0].value, **(kwargs or {}))
+        if function is torch.is_floating_point:
+            return False
+        if function is torch._amp_foreach_non_finite_check_and_unscale_:
+            return _check_and_unscale(*args)
+        return NotImplemented
+
+    def __getstate__(self) -> dict[str, Any]:
+        return saved.stamped(value=self.value, meta=self.meta, requires_grad=self.requires_grad)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved.check_version(state)
+        ScalingTensor.__init__(self, state["value"], state["meta"])
+        self.requires_grad = state["requires_grad"]
+
+
+def _check_and_unscale(
+    grads: Sequence[ScalingTensor | torch.Tensor], found_inf: torch.Tensor, inv_scale: torch.Tensor
+) -> None:
+    plain: list[torch.Tensor] = []
+    for grad in grads:
+        if isinstance(grad, ScalingTensor):
+            plain += [grad.meta.scale_inv, grad.meta.amax[:1]]
+        else:
+            plain.append(grad)
+    torch._amp_foreach_non_finite_check_and_unscale_(plain, found_inf, inv_scale)
+
+
+def _meta_for(x: torch.Tensor, qtype: QType, meta: ScalingMeta | None) -> ScalingMeta:
+    if meta is not None and meta.qtype != qtype:
+        raise TypeError(f"cannot cast to {qtype} with a meta for {meta.qtype}")
+    return meta or ScalingMeta(qtype, device=x.device)
+
+
+def cast(
+    x: torch.Tensor | ScalingTensor,
+    qtype: QType,
+    meta: ScalingMeta | None = None,
+    sync: bool = False,
+) -> ScalingTensor:
+    """`x` in `qtype`, under the largest power-of-two scale that fits, or under `meta`'s."""
+    if isinstance(x, ScalingTensor):
+        if meta is None and not sync:
+            return x.cast(qtype)
+        x = x.float()
+    meta = _meta_for(x, qtype, meta)
+    return ScalingTensor(type_cast.quantize(x, meta, sync), meta)
+
+
+def fused_cast_transpose(
+    x: torch.Tensor, qtype: QType, meta: ScalingMeta | None = None, sync: bool = False
+) -> tuple[ScalingTensor, ScalingTensor]:
+    """`cast(x, ...)` to FP8 and its contiguous transpose, which share one meta."""
+    type_cast.require_fp8(qtype)
+    meta, transposed = _meta_for(x, qtype, meta), casts.empty_transposed_codes(x)
+    value = type_cast.quantize(x, meta, sync, transposed)
+    return ScalingTensor(value, meta), ScalingTensor(transposed, meta)

@@ -1,0 +1,69 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+import torch
+
+import te_overlay
+from te_overlay.kernels import build, toolchain
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cpu-library", type=Path, help="serve CPU tensors from this library")
+
+
+def pytest_configure(config):
+    if library := config.getoption("--cpu-library"):
+        torch.ops.load_library(library)
+        build._loaded["cpu"] = library
+    # The tests' subprocesses must import this checkout, wherever they run.
+    root = str(Path(te_overlay.__file__).parents[1])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_allocations(request):
+    """In kernel tests, torch.empty gives 255 or NaN, so a byte that is never written shows."""
+    poison = bool(request.node.get_closest_marker("kernels"))
+    torch._C._set_deterministic_algorithms(poison, warn_only=True)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def te1():
+    """TE 1.x's two modules: patched on a real TE, and standalone without one."""
+    import te_overlay.standalone  # noqa: F401, I001
+    import transformer_engine.pytorch.cpp_extensions as texcpp
+    import transformer_engine_extensions as tex
+
+    return SimpleNamespace(tex=tex, texcpp=texcpp)
+
+
+@pytest.fixture(scope="session")
+def cuda_home():
+    try:
+        return toolchain.find_cuda_home()
+    except toolchain.BuildError:
+        pytest.skip("needs nvcc")

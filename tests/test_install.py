@@ -1,0 +1,219 @@
+"""Importing, installing and undoing. Each case gets a fresh interpreter."""
+
+import os
+import sys
+
+import pytest
+
+from tests.helpers import needs_no_te, needs_te, run, run_python
+
+pytestmark = pytest.mark.te
+
+SNAPSHOT = """
+    import sys, torch
+
+    def snapshot():
+        modules = {n: m for n, m in sys.modules.items() if n.startswith("transformer_engine")}
+        owners = {**modules, "Tensor": torch.Tensor}
+        owners |= {
+            f"{n}.{k}": v for n, m in modules.items() for k, v in vars(m).items()
+            if isinstance(v, type) and v.__module__ == n
+        }
+        return {(n, k): v for n, owner in owners.items() for k, v in vars(owner).items()}
+
+    def changed(before, after):
+        return {key for key in {*before, *after} if before.get(key) is not after.get(key)}
+"""
+
+CAST_WORKS = """
+    import torch, transformer_engine_extensions as tex
+    from transformer_engine.pytorch.cpp_extensions import cast_to_fp8
+    x = te_overlay.cast(torch.ones(2, 2), te_overlay.Dtypes.kfloat16)
+    codes = cast_to_fp8(x, None, None, tex.DType.kFloat8E4M3, scale_inv=torch.ones(1))
+    assert codes.unique().tolist() == [0x78]
+"""
+
+
+def path_with(folder):
+    return f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"
+
+
+def write_package(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return path_with(folder)
+
+
+def test_import_is_light(tmp_path):
+    program = """
+        import sys, torch
+        before = set(sys.modules)
+        import te_overlay
+        te_overlay.status()
+        heavy = ("transformer_engine", "msamp", "torch.utils.cpp_extension", "torch._dynamo")
+        assert not [name for name in set(sys.modules) - before if name.startswith(heavy)]
+        assert not torch.cuda.is_initialized() and not hasattr(torch.Tensor, "cast")
+    """
+    run_python(program, TE_OVERLAY_CACHE=tmp_path / "cache")
+    assert not (tmp_path / "cache").exists()
+
+
+@needs_te()
+@pytest.mark.parametrize("first", ["te_overlay", "transformer_engine.pytorch"])
+def test_either_import_order(first):
+    program = f"""
+        import {first}
+        import te_overlay
+        assert (te_overlay.status()[0].state == "pending") == ({first!r} == "te_overlay")
+        import transformer_engine.pytorch, te_overlay.standalone
+        assert te_overlay.status()[0].state == "applied"
+        assert transformer_engine.pytorch.Linear.__module__.endswith("module.linear")
+    """
+    run_python(program, CAST_WORKS)
+
+
+@needs_te()
+def test_install_twice_and_uninstall():
+    program = """
+        import transformer_engine.pytorch.cpp_extensions as cpp
+        before, finders = snapshot(), list(sys.meta_path)
+        import te_overlay
+        patched = snapshot()
+        te_overlay.install()
+        assert changed(before, patched) and not changed(patched, snapshot())
+        import msamp.te.extension, transformer_engine_extensions
+        te_overlay.uninstall(), te_overlay.uninstall()
+        assert not changed(before, snapshot()), changed(before, snapshot())
+        assert sys.meta_path == finders and "msamp" not in sys.modules
+        assert {row.state for row in te_overlay.status()} == {"skipped"}
+        te_overlay.install()
+        assert hasattr(torch.Tensor, "cast")
+    """
+    run_python(SNAPSHOT, program, CAST_WORKS)
+
+
+@needs_te(1)
+def test_te1_has_no_copy_left_unpatched_and_still_gets_its_own_calls():
+    program = """
+        import transformer_engine.pytorch.cpp_extensions as cpp, transformer_engine_torch as tex
+        from transformer_engine.pytorch.cpp_extensions import fp8_cast_transpose_fused
+        originals = [cpp.cast_to_fp8, fp8_cast_transpose_fused, tex.fused_cast_transpose]
+        import te_overlay
+        assert not [key for key, v in snapshot().items() if any(v is f for f in originals)]
+        assert fp8_cast_transpose_fused is cpp.fp8_cast_transpose_fused
+        assert cpp.cast_to_fp8.__wrapped__ is originals[0] is not tex.cast_to_fp8.__wrapped__
+
+        class ClaimsCuda(torch.Tensor):
+            is_cuda = True
+
+        # TE's Python function calls this name, and ours does not.
+        reached = []
+        tex.fused_cast_transpose_noop = lambda *args, **kwargs: reached.append(args[0])
+        x, codes = torch.ones(16, 16).as_subclass(ClaimsCuda), torch.zeros(2, 16, 16).byte()
+        scalars = {name: torch.ones(1).as_subclass(ClaimsCuda) for name in ("scale", "amax", "scale_inv")}
+        for inp, out in [(x, codes[0]), (x.t(), codes[0]), (x, codes[0].t())]:
+            fp8_cast_transpose_fused(inp, None, None, tex.DType.kFloat8E4M3, out, codes[1], **scalars)
+        assert len(reached) == 1 and reached[0] is x and codes.unique().tolist() == [0x38]
+        assert "another library" in str(te_overlay.status())
+    """
+    run_python(SNAPSHOT, program)
+
+
+@needs_te(2)
+def test_te2_keeps_the_meaning_of_its_names():
+    program = """
+        import transformer_engine.pytorch.cpp_extensions as cpp, transformer_engine_torch as new
+        before = dict(vars(cpp)), dict(vars(new))
+        import te_overlay, transformer_engine_extensions as old
+        for names, module in zip(before, (cpp, new)):
+            assert all(getattr(module, name) is value for name, value in names.items())
+        assert old.DType is new.DType and old.FP8TensorMeta is new.FP8TensorMeta
+        assert old.fp8_transpose is not new.fp8_transpose
+    """
+    run_python(program)
+
+
+@needs_no_te
+def test_te_is_not_faked_until_standalone_is_imported():
+    program = """
+        import importlib.util, sys, pytest, te_overlay, transformer_engine_extensions
+        assert importlib.util.find_spec("transformer_engine") is None
+        assert te_overlay.status()[0][1:] == ("skipped", "Transformer Engine is not installed")
+        import te_overlay.standalone, transformer_engine.pytorch as te
+        assert te_overlay.status()[0].state == "applied" and not hasattr(te, "Linear")
+        for statement in (
+            "te.Linear",
+            "from transformer_engine.pytorch import Linear",
+            "import transformer_engine.common.recipe",
+            "transformer_engine_extensions.gelu",
+        ):
+            with pytest.raises((AttributeError, ImportError), match="real Transformer Engine"):
+                exec(statement)
+        te_overlay.uninstall()
+        assert not [name for name in sys.modules if name.startswith("transformer_engine")]
+        te_overlay.install()
+    """
+    run_python(program, CAST_WORKS)
+
+
+@pytest.mark.parametrize(
+    ("top", "order"),
+    [
+        ("raise OSError('libcudnn is gone')", "te_overlay, te"),
+        (swallow := "try: from . import pytorch\nexcept ImportError: pass", "te_overlay, te"),
+        (swallow, "te, te_overlay"),
+    ],
+)
+def test_a_broken_te_is_reported(tmp_path, top, order):
+    files = {
+        "transformer_engine/__init__.py": top,
+        "transformer_engine/pytorch/__init__.py": "raise ImportError('libcudnn is gone')",
+        "te.py": "try: import transformer_engine\nexcept OSError: pass",
+    }
+    program = f"""
+        import {order}
+        first = te_overlay.status()[0]
+        assert first.state == "skipped" and "libcudnn is gone" in first.reason, first
+        import te_overlay.standalone
+    """
+    result = run_python(program, CAST_WORKS, PYTHONPATH=write_package(tmp_path, files))
+    assert "stands in for a TE that fails to import" in result.stderr
+
+
+def test_msamp_resolves_to_ours():
+    program = """
+        import pytest, torch, te_overlay
+        from msamp.common.dtype import Dtypes, Floating
+        from msamp.common.tensor import ScalingMeta, ScalingTensor, TypeCast
+        from msamp.te import extension
+        x = torch.ones(2, 3)
+        assert type(x.cast(Dtypes.kfloat16)) is te_overlay.ScalingTensor is ScalingTensor
+        assert x.fused_cast_transpose(Dtypes.kfloat8_e4m3)[1].shape == (3, 2)
+        assert x.qtype == Dtypes.kfloat32
+        job = torch.compile(lambda x: x.cast(Dtypes.kfloat16).float(), backend="eager")
+        assert torch.equal(job(x), x)
+        with pytest.raises(ImportError, match="msamp.deepspeed"):
+            import msamp.deepspeed
+    """
+    run_python(program)
+
+
+def test_a_real_msamp_keeps_all_but_its_te_modules(tmp_path):
+    files = {
+        "msamp/__init__.py": "from msamp.te import TeReplacer",
+        "msamp/common.py": "REAL = True",
+        "msamp/te/__init__.py": "raise SystemExit('this would overwrite TE')",
+    }
+    program = """
+        import torch, te_overlay, msamp.common, msamp.te.extension
+        assert msamp.common.REAL and not hasattr(torch.Tensor, "cast")
+        assert te_overlay.status()[-1][1:] == ("skipped", "the real one is installed")
+    """
+    run_python(program, PYTHONPATH=write_package(tmp_path, files))
+
+
+def test_doctor():
+    report = run(sys.executable, "-m", "te_overlay", "doctor").stdout
+    assert "torch: 2." in report and "fused_cast_transpose" in report
+    assert "bytes equal torch's cast" in report and "DIFFER" not in report

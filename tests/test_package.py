@@ -1,0 +1,67 @@
+"""The package as users get it: installed elsewhere, read-only, and running the example."""
+
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, run, varied
+
+safetensors = pytest.importorskip("safetensors.torch")
+
+pytestmark = pytest.mark.slow
+
+EXAMPLE = ROOT / "examples/cast_model_weights.py"
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {
+        "odd": varied((131, 77), torch.bfloat16),
+        "zeros": torch.zeros(4, 4),
+        "overflowed": torch.full((2, 2), torch.inf),
+        "bias": torch.ones(5),
+        "indices": torch.ones(3, 3).long(),
+    }
+    safetensors.save_file(tensors, tmp_path / "a model.safetensors")
+    return tmp_path / "a model.safetensors"
+
+
+def files_in(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_example(tmp_path, model, source):
+    clone, site = tmp_path / "clone", tmp_path / "site packages"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    pip = (sys.executable, "-m", "pip")
+    offline = ("--no-deps", "--no-build-isolation", "--no-index")
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, clone)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ("git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com")
+        for command in (["init"], ["add", "."], ["commit", "-m", "A snapshot"]):
+            run(*git, *command)
+        requirement = f"git+{clone.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, requirement)
+    before = files_in(site)
+
+    # The wheel builds its kernels afresh. The same sources then find them in the cache.
+    cache = {"TE_OVERLAY_CACHE": tmp_path / "cache"} if source == "wheel" else {}
+    result = run(sys.executable, EXAMPLE, model, cwd=tmp_path, PYTHONPATH=site, **cache)
+    assert "131 x 77" in result.stdout and "Every byte equals plain torch's" in result.stdout
+    assert source == "git" or result.stderr.count("compiling the cpu kernels") == 1
+    assert files_in(site) == before, "nothing may be written beside the package"
+
+
+def test_the_example_names_a_bad_file(tmp_path):
+    (tmp_path / "text.safetensors").write_text("not a model")
+    for name in ("text.safetensors", "missing.safetensors"):
+        result = run(sys.executable, EXAMPLE, os.fspath(tmp_path / name), check=False)
+        assert (
+            result.returncode == 1 and result.stderr.strip().count(f"cannot read {tmp_path}") == 1
+        )
