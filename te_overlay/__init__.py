@@ -1,7 +1,8 @@
 """Importing this patches Transformer Engine. `status()` says how; `uninstall()` undoes it."""
 
 from te_overlay import mx
-from te_overlay.overrides import install, status, uninstall
+from te_overlay.files import load_file, save_file
+from te_overlay.overrides import from_te, install, status, to_te, uninstall
 from te_overlay.scaling import Dtypes, ScalingMeta, ScalingTensor, TypeCast, cast
 
 __all__ = [
@@ -10,9 +11,13 @@ __all__ = [
     "ScalingTensor",
     "TypeCast",
     "cast",
+    "from_te",
     "install",
+    "load_file",
     "mx",
+    "save_file",
     "status",
+    "to_te",
     "uninstall",
 ]
 

@@ -28,13 +28,14 @@ def run_kernel_tests(*options):
     assert " passed" in result.stdout
 
 
-def run_sanitized(monkeypatch, name, sources, *flags):
+def run_sanitized(monkeypatch, tmp_path, name, sources, *flags):
     runtimes = [run("g++", f"-print-file-name=lib{name}.so").stdout for name in ("asan", "stdc++")]
     monkeypatch.setenv("LD_PRELOAD", " ".join(map(str.strip, runtimes)))
     monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
     # Python loads the library, so it needs the sanitizer. The compiler is only slowed by it.
-    monkeypatch.setenv("CXX", "env -u LD_PRELOAD g++")
-    monkeypatch.setenv("TORCH_DONT_CHECK_COMPILER_ABI", "1")
+    (tmp_path / "g++").write_text('#!/bin/sh\nunset LD_PRELOAD\nexec g++ "$@"')
+    (tmp_path / "g++").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "g++"))
     sources = (build.SOURCES / "binding/register.cpp", *sources)
     library = build.built(build.Recipe(name, sources, (*toolchain.CXX_FLAGS, *SANITIZE, *flags)))
     run_kernel_tests(f"--cpu-library={library}")
@@ -47,12 +48,12 @@ def test_cuda_sources_on_the_host_under_address_sanitizer(cuda_home, tmp_path, m
         copy.write_text(f"// {stand_in}\n{source.read_text()}")  # The hash renews the cache.
     folders = (TESTING, build.SOURCES / "cuda", cuda_home / "include")
     flags = (*(f"-I{folder}" for folder in folders), "--param=asan-stack=0", "-fno-strict-aliasing")
-    run_sanitized(monkeypatch, "cuda_on_host", sources, *flags)
+    run_sanitized(monkeypatch, tmp_path, "cuda_on_host", sources, *flags)
 
 
 @on_x86
-def test_cpu_sources_without_avx2_under_address_sanitizer(monkeypatch):
-    run_sanitized(monkeypatch, "baseline", sorted(build.SOURCES.glob("cpu/*.cpp")))
+def test_cpu_sources_without_avx2_under_address_sanitizer(monkeypatch, tmp_path):
+    run_sanitized(monkeypatch, tmp_path, "baseline", sorted(build.SOURCES.glob("cpu/*.cpp")))
 
 
 @on_x86

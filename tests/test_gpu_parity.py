@@ -6,7 +6,7 @@ Every test that takes `device` also runs on the GPU under `pytest -m gpu`.
 import pytest
 import torch
 
-from te_overlay import Dtypes, cast, mx
+from te_overlay import Dtypes, cast, from_te, mx, to_te
 from te_overlay.overrides.te1 import wrappers
 from te_overlay.scaling import fused_cast_transpose
 from tests.helpers import (
@@ -18,7 +18,7 @@ from tests.helpers import (
     random_bytes,
     varied,
 )
-from tests.reference import FP8, WIDE
+from tests.reference import ELEMENTS, FP8, WIDE
 
 pytestmark = pytest.mark.gpu
 
@@ -94,3 +94,35 @@ def test_more_than_two_to_the_31_elements():
     expected = cast(band, Dtypes.kfloat8_e4m3).value
     assert_same(cast(x, Dtypes.kfloat8_e4m3).value[-130:], expected)
     assert_same(fused_cast_transpose(x, Dtypes.kfloat8_e4m3)[1].value[:, -130:], expected.t())
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize("element", [*ELEMENTS, "nvfp4"])
+@pytest.mark.parametrize("shape", [(4096, 4096), (5743, 712)])
+def test_mx_on_cuda_equals_cpu(shape, element, stochastic):
+    def both(x):
+        generator = torch.Generator().manual_seed(3) if stochastic else None
+        return mx.quantize_both(
+            x, element, layout="nvidia", stochastic=stochastic, generator=generator
+        )
+
+    x = varied(shape, torch.bfloat16)
+    for on_gpu, on_cpu in zip(both(x.cuda()), both(x), strict=True):
+        assert_same(on_gpu.codes, on_cpu.codes)
+        assert_same(on_gpu.scales, on_cpu.scales)
+        assert_same(on_gpu.dequantize(torch.bfloat16), on_cpu.dequantize(torch.bfloat16))
+
+
+@needs_te(2)
+def test_swizzle_and_mxfp8_equal_tes_kernels(te1):
+    import transformer_engine_torch as tex
+
+    x = varied((256, 384), torch.bfloat16).cuda()
+    theirs = to_te(*mx.quantize_both(x, "e4m3"))
+    if torch.cuda.get_device_capability() >= (10, 0):
+        theirs = tex.quantize.__wrapped__(x, theirs._quantizer)
+    tex.swizzle_scales_for_gemm_.__wrapped__(theirs)
+    for ours in mx.quantize_both(x, "e4m3", layout="nvidia"):
+        back = from_te(theirs, columnwise=ours.axis == 0)
+        assert_same(back.codes, ours.codes)
+        assert_same(back.scales, ours.scales)

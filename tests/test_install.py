@@ -127,7 +127,9 @@ def test_te2_keeps_the_meaning_of_its_names():
         before = dict(vars(cpp)), dict(vars(new))
         import te_overlay, transformer_engine_extensions as old
         for names, module in zip(before, (cpp, new)):
-            assert all(getattr(module, name) is value for name, value in names.items())
+            changed = {name for name, value in names.items() if getattr(module, name) is not value}
+            assert changed == {"quantize", "dequantize", "swizzle_scales_for_gemm_"}
+            assert all(getattr(module, name).__wrapped__ is names[name] for name in changed)
         assert old.DType is new.DType and old.FP8TensorMeta is new.FP8TensorMeta
         assert old.fp8_transpose is not new.fp8_transpose
     """

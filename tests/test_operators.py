@@ -13,6 +13,8 @@ from tests.helpers import assert_same, random_bytes, varied
 def sample_arguments(device):
     x, codes = varied((6, 40)).to(device), random_bytes((6, 40)).to(device)
 
+    fp4 = mx.quantize(x, "e2m1")
+
     def one():
         return torch.ones(1, device=device)
 
@@ -23,6 +25,22 @@ def sample_arguments(device):
         "cast": (x, "e4m3", *buffers(), one(), one(), one()),
         "cast_dynamic": (x, "float32", "e5m2", *buffers(), one(), one(), one(), one(), one()),
         "dequantize": (codes.t() // 4, "e4m3", one(), torch.bfloat16),
+        "measure": (x, "float32", one()),
+        "mx_quantize": (
+            x,
+            "float32",
+            "e2m1",
+            "e8m0",
+            32,
+            "rceil",
+            "plain",
+            *fp4.clone()._buffers(),
+            None,
+            None,
+        ),
+        "mx_dequantize": (fp4.codes, fp4.scales, "e2m1", "e8m0", 32, "plain", 40, torch.float16),
+        "mx_decode_scales": (codes // 2, "e8m0", False),
+        "mx_repack": (codes, 8, 6),
         "copy_bytes": (codes, *buffers()),
         "update_scale": (one(), one(), 448.0, 1),
         "swizzle": (codes, "nvidia", True),
@@ -48,7 +66,9 @@ def test_opcheck(device, name):
 def test_inductor_compiles_a_whole_graph(device):
     def job(x):
         codes = cast(x * 2, Dtypes.kfloat16).cast(Dtypes.kfloat8_e4m3)
-        return codes.float(), mx.swizzle(codes.fp8_transpose().value)
+        rows, columns = mx.quantize_both(codes, "e2m1", layout="nvidia")
+        blocks = rows.dequantize(), columns.scales, mx.quantize(x, "nvfp4", axis=0).dequantize()
+        return codes.float(), mx.swizzle(codes.fp8_transpose().value), *blocks
 
     compiled = torch.compile(job, fullgraph=True)
     for shape in [(20, 33), (131, 8)]:

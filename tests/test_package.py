@@ -3,10 +3,12 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from te_overlay.kernels import build
 from tests.helpers import ROOT, run, varied
 
 safetensors = pytest.importorskip("safetensors.torch")
@@ -65,3 +67,21 @@ def test_the_example_names_a_bad_file(tmp_path):
         assert (
             result.returncode == 1 and result.stderr.strip().count(f"cannot read {tmp_path}") == 1
         )
+
+
+def test_the_mx_examples(tmp_path, model):
+    pytest.importorskip("matplotlib")
+    result = run(sys.executable, ROOT / "examples/compare_mx_formats.py", model, cwd=tmp_path)
+    assert "NVFP4" in result.stdout and (tmp_path / "mx_formats.png").stat().st_size
+    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    script = ROOT / "examples/custom_scale_layout.py"
+    assert (
+        "gfx1250"
+        in run(
+            sys.executable,
+            script,
+            TORCH_EXTENSIONS_DIR=tmp_path,
+            PATH=folders,
+            TE_OVERLAY_CACHE=build.cache_folder(),
+        ).stdout
+    )

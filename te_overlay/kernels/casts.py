@@ -25,8 +25,3 @@ def transpose(codes: torch.Tensor) -> torch.Tensor:
     transposed = codes.new_empty(*transposed_shape(codes))
     ops.copy_bytes(codes, None, transposed)
     return transposed
-
-
-def measure(values: torch.Tensor, amax: torch.Tensor) -> None:
-    """Raises the first element of `amax` to the largest magnitude in `values`, or to NaN."""
-    ops.cast(values, "float32", None, None, None, amax, None, amax_keeps_nan=True)

@@ -34,7 +34,7 @@ def _define(name: str, arguments: str, fake: Callable[..., Tensor] | None = None
     return operator
 
 
-# output = transposed.t() = input * scale, in the target format; with neither, it only measures.
+# output = transposed.t() = input * scale, in the target format.
 # Raises amax to the input's, and sets scale_inv to 1 / scale. A skip flag of 1.0 does nothing.
 cast = _define(
     "cast",
@@ -60,6 +60,9 @@ dequantize = _define(
     lambda input, source, scale_inv, dtype, *_: torch.empty_like(input, dtype=dtype),
 )
 
+# Raises amax to the input's. NaN counts, unless only finite numbers do.
+measure = _define("measure", "Tensor input, str source, Tensor(a!) amax, bool finite_only=False")
+
 copy_bytes = _define(
     "copy_bytes", "Tensor input, Tensor(a!)? output, Tensor(b!)? transposed, Tensor? skip=None"
 )
@@ -68,19 +71,53 @@ copy_bytes = _define(
 update_scale = _define("update_scale", "Tensor amax, Tensor(a!) scale, float limit, int margin")
 
 
-def padded_shape(shape: Sequence[int], layout: str, columnwise: bool = False) -> list[int]:
-    tile = SCALE_TILES[layout][:: -1 if columnwise else 1]
-    return [(size + step - 1) // step * step for size, step in zip(shape, tile, strict=True)]
+def padded_shape(shape: Sequence[int], tile: Sequence[int], columnwise: bool) -> list[int]:
+    steps = tile[::-1] if columnwise else tile
+    return [(size + step - 1) // step * step for size, step in zip(shape, steps, strict=True)]
 
 
 swizzle = _define(
     "swizzle",
     "Tensor plain, str layout, bool columnwise",
-    lambda plain, *layout: plain.new_empty(padded_shape(plain.shape, *layout), dtype=torch.uint8),
+    lambda plain, layout, columnwise: plain.new_empty(
+        padded_shape(plain.shape, SCALE_TILES[layout], columnwise), dtype=torch.uint8
+    ),
 )
 
 unswizzle = _define(
     "unswizzle",
     "Tensor swizzled, SymInt[] shape, str layout, bool columnwise",
     lambda swizzled, shape, *_: swizzled.new_empty(shape, dtype=torch.uint8),
+)
+
+# Blocks run along the last axis for codes and scales, and along the one before it for codes_t and
+# scales_t, which are stored transposed. Two seeds, one for each, turn stochastic rounding on.
+mx_quantize = _define(
+    "mx_quantize",
+    "Tensor input, str source, str element, str scale, int block, str rounding, str layout, "
+    "Tensor(a!)? codes, Tensor(b!)? scales, Tensor(c!)? codes_t, Tensor(d!)? scales_t, "
+    "Tensor? source_scale_inv=None, Tensor? tensor_amax=None, Tensor? seeds=None, "
+    "Tensor? skip=None, bool scales_given=False",
+)
+
+mx_dequantize = _define(
+    "mx_dequantize",
+    "Tensor codes, Tensor scales, str element, str scale, int block, str layout, SymInt length, "
+    "ScalarType dtype, Tensor? tensor_amax=None, bool zero_is_zero=False",
+    lambda codes, *args: codes.new_empty((*codes.shape[:-1], args[5]), dtype=args[6]),
+)
+
+mx_decode_scales = _define(
+    "mx_decode_scales",
+    "Tensor scales, str scale, bool zero_is_zero",
+    lambda scales, *_: scales.new_empty(scales.shape, dtype=torch.float32),
+)
+
+# The same codes, taking another number of bits each.
+mx_repack = _define(
+    "mx_repack",
+    "Tensor codes, int input_bits, int output_bits",
+    lambda codes, old, new: codes.new_empty(
+        (*codes.shape[:-1], codes.shape[-1] * new // old), dtype=torch.uint8
+    ),
 )

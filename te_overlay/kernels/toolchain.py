@@ -38,7 +38,7 @@ def cuda_architectures() -> str:
 
 def find_cxx() -> str:
     name = os.environ.get("CXX", "c++")
-    path = shutil.which(name.split()[0]) if name.strip() else None
+    path = shutil.which(name)
     if path is None:
         raise BuildError(
             f"te_overlay compiles its kernels on first use, and found no C++ compiler ({name!r}). "

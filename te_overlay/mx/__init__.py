@@ -1,5 +1,26 @@
 """Microscaling (MX): tensors with one scale for each small block of elements."""
 
-from te_overlay.mx.layouts import swizzle, unswizzle
+from te_overlay.mx.block_format import NVFP4, BlockFormat, is_mx, is_mx_matmul
+from te_overlay.mx.layouts import register_layout, swizzle, unswizzle
+from te_overlay.mx.quantization import quantize, quantize_both, quantize_into
+from te_overlay.mx.tensor import MXTensor, decode_scales, empty, nbytes
+from te_overlay.mx.torchao import from_torchao, to_torchao
 
-__all__ = ["swizzle", "unswizzle"]
+__all__ = [
+    "NVFP4",
+    "BlockFormat",
+    "MXTensor",
+    "decode_scales",
+    "empty",
+    "from_torchao",
+    "is_mx",
+    "is_mx_matmul",
+    "nbytes",
+    "quantize",
+    "quantize_both",
+    "quantize_into",
+    "register_layout",
+    "swizzle",
+    "to_torchao",
+    "unswizzle",
+]

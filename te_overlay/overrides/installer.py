@@ -123,7 +123,9 @@ class _Overlay:
             try:
                 module = importlib.import_module(name)
                 self.outcomes[each.target] = patch.apply(each, module, self.te_major)
-            except (patch.NotApplicable, ImportError) as reason:
+            except ImportError:
+                self.outcomes[each.target] = "this TE release has no such module"
+            except patch.NotApplicable as reason:
                 self.outcomes[each.target] = str(reason)
 
     # Reporting

@@ -18,6 +18,8 @@ class Patch:
     wrap: dict[int, Callable[[Any], Any]]
     # What to supply where TE has no such name.
     supply: Any = None
+    # A name that TE's compiled module has only in the releases that the patch suits.
+    requires: str = ""
 
     @property
     def target(self) -> str:
@@ -84,4 +86,6 @@ def apply(patch: Patch, module: ModuleType, te_major: int) -> Supplied | Wrapped
         return Supplied(module, patch.name, patch.supply)
     if te_major not in patch.wrap:
         raise NotApplicable(f"TE {te_major}'s own stays")
+    if patch.requires and not hasattr(sys.modules.get("transformer_engine_torch"), patch.requires):
+        raise NotApplicable(f"this TE release has no {patch.requires}")
     return Wrapped(module, patch.name, patch.wrap[te_major])

@@ -5,10 +5,12 @@ from typing import Any
 
 from te_overlay.overrides.patch import Patch
 from te_overlay.overrides.te1 import compiled, routing, wrappers
+from te_overlay.overrides.te2 import quantizers
 
 TE = "transformer_engine"
 TE_PYTORCH = "transformer_engine.pytorch"
 CPP_EXTENSIONS = "transformer_engine.pytorch.cpp_extensions"
+MXFP8_TENSOR = "transformer_engine.pytorch.tensor.mxfp8_tensor"
 TEX = "transformer_engine_torch"
 OLD_TEX = "transformer_engine_extensions"  # TEX's name until TE 1.7
 
@@ -42,7 +44,7 @@ def _by_name(functions: tuple[Any, ...]) -> dict[str, Any]:
 TE1_FUNCTIONS = {TEX: _by_name(_COMPILED), CPP_EXTENSIONS: _by_name(_COMPILED + _WRAPPERS)}
 
 
-PATCHES = tuple(
+_TE1_PATCHES = tuple(
     Patch(
         module,
         name,
@@ -53,3 +55,22 @@ PATCHES = tuple(
     for module, functions in TE1_FUNCTIONS.items()
     for name, function in functions.items()
 )
+
+_NO_MX_HARDWARE = "runs MXFP8 before Blackwell and on the CPU"
+_SINCE_2_12 = "swizzle_scales_for_gemm_"
+
+_TE2_PATCHES = (
+    Patch(TEX, "quantize", "takes ScalingTensors and MXTensors", {2: quantizers.wrap_quantize}),
+    *(
+        Patch(module, name, _NO_MX_HARDWARE, {2: wrap}, requires=_SINCE_2_12)
+        for module, name, wrap in (
+            (MXFP8_TENSOR, "MXFP8Tensor.__new__", quantizers.wrap_new),
+            (TEX, "dequantize", quantizers.wrap_dequantize),
+            (TEX, "swizzle_scales_for_gemm_", quantizers.wrap_swizzle),
+            (MXFP8_TENSOR, "MXFP8Tensor.dequantize", quantizers.wrap_dequantize_method),
+            (MXFP8_TENSOR, "MXFP8TensorStorage.dequantize", quantizers.wrap_dequantize_method),
+        )
+    ),
+)
+
+PATCHES = _TE1_PATCHES + _TE2_PATCHES

@@ -258,6 +258,11 @@ class ScalingTensor:
         self.requires_grad = state["requires_grad"]
 
 
+def is_scaling_tensor(x: Any) -> bool:
+    """Ours, or another library's with the same fields."""
+    return hasattr(x, "value") and hasattr(getattr(x, "meta", None), "scale_inv")
+
+
 def _check_and_unscale(
     grads: Sequence[ScalingTensor | torch.Tensor], found_inf: torch.Tensor, inv_scale: torch.Tensor
 ) -> None:

@@ -33,7 +33,7 @@ def quantize(
     if in_time:
         meta.amax[0] = 0
     if sync:
-        casts.measure(input, meta.amax)
+        ops.measure(input, source.name, meta.amax)
         _agree_on_scale(meta)
     scalars = (meta.scale, None if sync else meta.amax, meta.scale_inv)
     ops.cast(input, target.name, value, transposed, *scalars, amax_keeps_nan=True)

@@ -80,6 +80,11 @@ HOST_DEVICE void with_tensor_format(Format format, Body&& body) {
                 Format::kE5M2>(format, body);
 }
 
+template <class Body>
+HOST_DEVICE void with_wide_format(Format format, Body&& body) {
+  with_constant<Format::kFloat32, Format::kBFloat16, Format::kFloat16>(format, body);
+}
+
 HOST_DEVICE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
 
 template <class F>
@@ -98,12 +103,12 @@ HOST_DEVICE I encode_magnitude(I magnitude, Minifloat format) {
   return steps + ((binade - format.min_normal()) >> format.dropped_bits());
 }
 
-// Gives `code` the sign of `value`, or replaces it if `value` is NaN.
 template <class F>
-HOST_DEVICE IntLike<F> with_sign_or_nan(IntLike<F> code, F value, Minifloat format) {
+HOST_DEVICE IntLike<F> encode_minifloat(F value, Minifloat format) {
   using I = IntLike<F>;
-  const I sign = (as_int(value) >> 31) & format.sign();
-  return magnitude_bits(value) > kInfinityBits ? splat<I>(format.nan_code) : code | sign;
+  const I magnitude = magnitude_bits(value), sign = (as_int(value) >> 31) & format.sign();
+  const I code = encode_magnitude(magnitude, format) | sign;
+  return magnitude > kInfinityBits ? splat<I>(format.nan_code) : code;
 }
 
 // The code of `value` in the low bits of each lane.
@@ -117,8 +122,7 @@ HOST_DEVICE IntLike<F> encode(F value) {
     const I rounded = bit_cast<I>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
     return value != value ? splat<I>(kNaNBits >> 16) : rounded;
   } else {
-    constexpr Minifloat format = minifloat(Target);
-    return with_sign_or_nan(encode_magnitude(magnitude_bits(value), format), value, format);
+    return encode_minifloat(value, minifloat(Target));
   }
 }
 
@@ -165,6 +169,14 @@ HOST_DEVICE FloatLike<I> decode(I code) {
   }
 }
 
+// Which values count toward an amax. Only a pass that converts nothing can leave out infinities.
+enum class AmaxOf { kNumbers, kEverything, kFiniteNumbers };
+
+template <class F>
+HOST_DEVICE F finite_or_zero(F value) {
+  return magnitude_bits(value) < kInfinityBits ? value : F{};
+}
+
 // The largest magnitude seen, both ways: passing over NaN, and sticking to it.
 template <class F>
 struct Amax {
@@ -178,8 +190,8 @@ struct Amax {
   }
 
   // As a bit pattern, which orders the same way as the value does.
-  HOST_DEVICE IntLike<F> result(bool keep_nan) const {
-    if (!keep_nan) return as_int(ordered);
+  HOST_DEVICE IntLike<F> result(AmaxOf which) const {
+    if (which != AmaxOf::kEverything) return as_int(ordered);
     return bits > kInfinityBits ? splat<IntLike<F>>(kNaNBits) : bits;
   }
 };

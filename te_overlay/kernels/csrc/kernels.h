@@ -2,25 +2,12 @@
 // arguments that it has checked. Nothing here or in the back ends knows torch's tensors.
 #pragma once
 
-#include "codec.h"
-#include "layouts.h"
+#include "block_tasks.h"
 #include "tensor_scale.h"
 
 namespace te_overlay {
 
 using Stream = void*;  // A cudaStream_t; unused on the CPU.
-
-// Strides count elements. A null `data` means that the matrix is not wanted.
-struct Matrix {
-  void* data = nullptr;
-  int64_t row_stride = 0, column_stride = 0;
-
-  template <class T>
-  HOST_DEVICE T* at(int64_t row, int64_t column) const {
-    return static_cast<T*>(data) + row * row_stride + column * column_stride;
-  }
-  HOST_DEVICE Matrix t() const { return {data, column_stride, row_stride}; }
-};
 
 // output = transposed.t() = encode(decode(input) * scale).
 // With `target` kNone it only measures. Only FP8 is transposed.
@@ -32,7 +19,7 @@ struct Convert {
   const float* scale = nullptr;
   float* scale_inv = nullptr;  // Set to 1 / scale.
   float* amax = nullptr;       // Raised to the largest decoded magnitude.
-  bool amax_keeps_nan = false;
+  AmaxOf amax_of = AmaxOf::kNumbers;
   const float* skip = nullptr;  // 1.0 leaves everything untouched.
 };
 void run(const Convert&, Stream);
@@ -51,12 +38,37 @@ struct Swizzle {
 };
 void run(const Swizzle&, Stream);
 
+// MX data along either axis of each matrix, or both. The block size must be a tuned one.
+struct Quantize {
+  Stack input;
+  BlockFormat format;
+  Blocks along_rows, along_columns;  // Wanted if it has scales. The second is stored transposed.
+  bool scales_given = false;         // The scales are read instead of chosen.
+  const float* skip = nullptr;
+};
+void run(const Quantize&, Stream);
+
+// Into a contiguous output. The block size must be a tuned one.
+struct Dequantize {
+  Blocks input;
+  BlockFormat format;
+  Format target;
+  void* output;
+};
+void run(const Dequantize&, Stream);
+
 // Calls task(0) ... task(count - 1), in any order.
 template <class Task>
 void run_each(const Task&, int64_t count, Stream);
 
-#define TE_OVERLAY_INSTANTIATE_TASKS                                 \
-  template void run_each(const ScalingFactorTask&, int64_t, Stream); \
-  template void run_each(const ScaleTask&, int64_t, Stream);
+#define TE_OVERLAY_INSTANTIATE_TASKS                                  \
+  template void run_each(const ScalingFactorTask&, int64_t, Stream);  \
+  template void run_each(const ScaleTask&, int64_t, Stream);          \
+  template void run_each(const ChooseScalesTask&, int64_t, Stream);   \
+  template void run_each(const EncodeElementsTask&, int64_t, Stream); \
+  template void run_each(const DecodeElementsTask&, int64_t, Stream); \
+  template void run_each(const ZeroPaddingTask&, int64_t, Stream);    \
+  template void run_each(const DecodeScalesTask&, int64_t, Stream);   \
+  template void run_each(const RepackTask&, int64_t, Stream);
 
 }  // namespace te_overlay

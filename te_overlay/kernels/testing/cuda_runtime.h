@@ -9,6 +9,7 @@
 #include <ucontext.h>
 #include <vector_functions.h>
 
+#include <cfenv>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -111,7 +112,10 @@ inline void run_grid(dim3 grid, dim3 block, std::function<void()> kernel) {
     start(fibers[threadIdx.x]);
   }
   body = kernel, gridDim = grid, block_size = block.x;
+  std::fenv_t hosts;  // A GPU does not share the host's flush-to-zero mode.
+  std::fegetenv(&hosts), std::fesetenv(FE_DFL_ENV);
   for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block();
+  std::fesetenv(&hosts);
 }
 
 }  // namespace host_grid
@@ -129,6 +133,8 @@ inline int __shfl_xor_sync(unsigned, int value, int distance) {
   barriers[thread / 32].wait(32);
   return values[half][thread ^ distance];
 }
+
+inline int __ffs(int value) { return __builtin_ffs(value); }
 
 inline void atomicMax(int* address, int value) { *address = *address > value ? *address : value; }
 

@@ -53,10 +53,33 @@ static void digest_swizzles(Buffer& input) {
   }
 }
 
+static void digest_mx(Buffer& input) {
+  const uint64_t seed = 7;
+  for (Format element :
+       {Format::kE4M3, Format::kE5M2, Format::kE2M3, Format::kE3M2, Format::kE2M1}) {
+    for (Format scale : {Format::kE8M0, Format::kE5M3}) {
+      Quantize job{{1, kRows, kColumns, Format::kE4M3, {input.data(), kColumns, 1}},
+                   {element, scale, 32}};
+      job.along_rows = Blocks(kRows, kColumns, job.format, Layout::kNvidia);
+      job.along_columns = Blocks(kColumns, kRows, job.format, Layout::kPlain);
+      job.along_columns.seed = &seed;
+      Buffer results(2 * input.size()), values(input.size());
+      uint8_t* next = results.data();
+      for (Blocks* output : {&job.along_rows, &job.along_columns}) {
+        output->codes = next, output->scales = next + input.size() / 2, next += input.size();
+      }
+      run(job, nullptr);
+      run(Dequantize{job.along_rows, job.format, Format::kFloat16, values.data()}, nullptr);
+      print_hash("quantize", results), print_hash("dequantize", values);
+    }
+  }
+}
+
 int main() {
   Buffer input(kRows * kColumns * 4);
   std::mt19937 random;
   for (uint8_t& byte : input) byte = random();
   digest_casts(input);
   digest_swizzles(input);
+  digest_mx(input);
 }

@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from te_overlay import formats
+from te_overlay import formats, mx
 from te_overlay.kernels import casts, ops
+from te_overlay.overrides.te1 import mx_buffers
 from te_overlay.overrides.te1.types import format_of_te, fp8_format_of_te
+from te_overlay.scaling import Dtypes, ScalingMeta, ScalingTensor
 from te_overlay.scaling.dtypes import format_of
+from te_overlay.scaling.tensor import is_scaling_tensor
 
 # As an output buffer: allocate one. None means that the output is not wanted.
 NEW = "new"
@@ -26,21 +29,24 @@ class Slots(NamedTuple):
     scale_inv_index: int = 0
 
 
-def is_scaling_tensor(x: Any) -> bool:
-    """Ours or MS-AMP's own, which we must not import."""
-    return hasattr(x, "value") and hasattr(getattr(x, "meta", None), "scale_inv")
-
-
 def cast(
     inp: Any, otype: Any, slots: Slots, output: Any, transposed: Any = None, noop: Any = None
 ) -> tuple[Any, Any]:
     """Fills and returns the two buffers, with TE's effects on amax and scale_inv."""
+    if isinstance(output, mx.MXTensor) or isinstance(transposed, mx.MXTensor):
+        return _cast_to_mx(inp, otype, output, transposed, noop)
+    if isinstance(inp, mx.MXTensor):
+        # Its values take TE's scale, or without one, the scale that a ScalingTensor would get.
+        inp = inp.dequantize(torch.float32)
+        if slots.scale is None:
+            inp = ScalingTensor(inp, ScalingMeta(Dtypes.kfloat32, device=inp.device))
     if isinstance(inp, torch.Tensor):
         values, route = inp, _cast_plain
     elif is_scaling_tensor(inp):
         values, route = inp.value, _cast_scaled
     else:
-        raise TypeError(f"the input must be a tensor or a ScalingTensor, not {type(inp).__name__}")
+        kind = type(inp).__name__
+        raise TypeError(f"the input must be a tensor, ScalingTensor or MXTensor, not {kind}")
     if slots.scale_inv is None:
         raise ValueError("a cast needs scale_inv, or a meta that holds it")
     if slots.scale_inv.is_cpu is values.is_cpu:
@@ -53,6 +59,16 @@ def cast(
         if original is not None and updated is not None:
             original.copy_(updated)
     return results
+
+
+def _cast_to_mx(inp: Any, otype: Any, output: Any, transposed: Any, noop: Any) -> tuple[Any, Any]:
+    """MX data carries its own scales, so TE's three scalars play no part."""
+    if output is NEW:
+        output = mx_buffers.counterpart(transposed, inp.shape)
+    if transposed is NEW:
+        transposed = mx_buffers.counterpart(output, inp.shape[::-1])
+    mx_buffers.fill(inp, format_of_te(otype), output, transposed, noop)
+    return output, transposed
 
 
 def _cast_plain(

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_overlay import mx
 from te_overlay.kernels import casts, ops
-from te_overlay.overrides.te1.casting import NEW, Slots, bias_gradient, cast, is_scaling_tensor
+from te_overlay.overrides.te1.casting import NEW, Slots, bias_gradient, cast
 from te_overlay.overrides.te1.types import format_of_te, fp8_format_of_te
 from te_overlay.scaling.dtypes import format_of
+from te_overlay.scaling.tensor import is_scaling_tensor
 
 Scalar = Tensor | None
 
@@ -143,7 +145,9 @@ def cast_to_fp8_noalloc(
 def cast_from_fp8(
     input: Any, scale_inv: Scalar, itype: Any, otype: Any, scale_inv_offset: int = 0
 ) -> Tensor:
-    """A ScalingTensor is decoded with its own scale_inv."""
+    """A ScalingTensor or an MXTensor is decoded with its own scales."""
+    if isinstance(input, mx.MXTensor):
+        return input.dequantize(format_of_te(otype).dtype)
     if not isinstance(input, Tensor):
         input, scale_inv, scale_inv_offset = _codes(input, itype), input.meta.scale_inv, 0
     if scale_inv is None:

@@ -52,8 +52,8 @@ def _route(
         for buffer in buffers:
             if buffer is None:
                 continue
-            # Whatever is not a tensor has no `nbytes`. TE fills the front of a longer buffer.
-            size = getattr(buffer, "nbytes", -1)
+            # TE fills the front of a longer buffer.
+            size = buffer.nbytes if isinstance(buffer, Tensor) else -1
             fits = size == count or (size > count and buffer.itemsize == 1)
             if not (fits and buffer.is_contiguous() and (transposes or x.ndim == 2)):
                 return ours(*args, **kwargs)

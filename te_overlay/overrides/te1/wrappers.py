@@ -122,6 +122,7 @@ def fp8_multi_cast_transpose_fused(
     otype: Any,
     scale_inv: Scalar = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    scalars: Any = slots_of(fp8_meta_tensor, 0, None, None, scale_inv)
+    meta = fp8_meta_tensor
+    scalars = (meta.scale, meta.amax_history, meta.scale_inv if scale_inv is None else scale_inv)
     indices = (scale_indices, amax_indices, scale_inv_indices)
-    return compiled.fused_multi_cast_transpose_alloc(input_list, *scalars[:3], *indices, otype)
+    return compiled.fused_multi_cast_transpose_alloc(input_list, *scalars, *indices, otype)

@@ -108,6 +108,10 @@ class Call {
                       ", but the call runs on ", device_);
     TORCH_CHECK_TYPE(holds(tensor.scalar_type(), format), name, " has dtype ", tensor.scalar_type(),
                      ", which does not hold its format");
+    check_storage(tensor, name);
+  }
+
+  static void check_storage(const Tensor& tensor, Name name) {
     if (tensor.numel() == 0) return;
     const int64_t needed = tensor.storage_offset() * tensor.element_size() + span(tensor);
     TORCH_CHECK_VALUE(needed <= static_cast<int64_t>(tensor.storage().nbytes()), name,
@@ -206,9 +210,14 @@ inline void* output_data(const Tensor& tensor) {
   return data;
 }
 
+// The kernels share one struct between reading and writing, so this drops the const.
+inline uint8_t* input_bytes(const Tensor& tensor) {
+  return static_cast<uint8_t*>(const_cast<void*>(tensor.const_data_ptr()));
+}
+
 // The last two axes of a tensor.
 inline Matrix input_matrix(const Tensor& tensor) {
-  return {const_cast<void*>(tensor.const_data_ptr()), tensor.stride(-2), tensor.stride(-1)};
+  return {input_bytes(tensor), tensor.stride(-2), tensor.stride(-1)};
 }
 
 inline Matrix output_matrix(const Tensor& tensor) {

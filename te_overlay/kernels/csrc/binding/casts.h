@@ -33,7 +33,7 @@ class Conversion {
     if (!transposed && is_one_run()) {
       job.rows = 1;
       job.columns = input.numel();
-      job.input = {const_cast<void*>(input_.const_data_ptr()), 0, 1};
+      job.input = {input_bytes(input_), 0, 1};
       if (output) job.output = {output_data(output_), 0, 1};
       return;
     }
@@ -115,7 +115,7 @@ inline void cast(const Tensor& input, Name target, const OptionalTensor& output,
   job.scale_inv = call.mutable_scalar(scale_inv, "scale_inv", scale_inv_index);
   job.scale = call.scalar(scale, "the scale", scale_index);
   job.skip = call.flag(skip);
-  job.amax_keeps_nan = amax_keeps_nan;
+  job.amax_of = amax_keeps_nan ? AmaxOf::kEverything : AmaxOf::kNumbers;
   check_distinct({job.scale, job.amax, job.scale_inv, job.skip});
   run(job, call.stream());
   conversion.finish();
@@ -147,7 +147,7 @@ inline void cast_dynamic(const Tensor& input, Name source, Name target,
 
   Convert first = job;
   first.amax = &task.scratch->measured;
-  first.amax_keeps_nan = true;
+  first.amax_of = AmaxOf::kEverything;
   first.copies = false;
   if (task.copies || !task.recorded_amax) {
     first.target = Format::kNone;
@@ -159,6 +159,15 @@ inline void cast_dynamic(const Tensor& input, Name source, Name target,
   run_each(task, 1, call.stream());
   run(job, call.stream());
   conversion.finish();
+}
+
+inline void measure(const Tensor& input, Name source, const Tensor& amax, bool finite_only) {
+  Call call(input);
+  Conversion conversion(call, input, tensor_format(source), Format::kNone, {}, {});
+  if (conversion.empty()) return;
+  conversion.job.amax = call.mutable_scalar(amax, "amax");
+  conversion.job.amax_of = finite_only ? AmaxOf::kFiniteNumbers : AmaxOf::kEverything;
+  run(conversion.job, call.stream());
 }
 
 inline Tensor dequantize(const Tensor& input, Name source, const Tensor& scale_inv,

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "casts.h"
+#include "mx.h"
 #include "swizzle.h"
 
 namespace te_overlay {
@@ -13,6 +14,11 @@ static void register_operators(torch::Library& library) {
   library.impl("dequantize", TORCH_FN(dequantize));
   library.impl("copy_bytes", TORCH_FN(copy_bytes));
   library.impl("update_scale", TORCH_FN(update_scale));
+  library.impl("measure", TORCH_FN(measure));
+  library.impl("mx_quantize", TORCH_FN(mx_quantize));
+  library.impl("mx_dequantize", TORCH_FN(mx_dequantize));
+  library.impl("mx_decode_scales", TORCH_FN(mx_decode_scales));
+  library.impl("mx_repack", TORCH_FN(mx_repack));
   library.impl("swizzle", TORCH_FN(swizzle));
   library.impl("unswizzle", TORCH_FN(unswizzle));
 }

@@ -38,7 +38,7 @@ inline Tensor unswizzle(const Tensor& swizzled, at::IntArrayRef shape, Name layo
   if (bytes == 0) return plain;
   const Tensor input = swizzled.contiguous();
   job.plain = columnwise ? output_matrix(plain).t() : output_matrix(plain);
-  job.swizzled = static_cast<uint8_t*>(const_cast<void*>(input.const_data_ptr()));
+  job.swizzled = input_bytes(input);
   job.inverse = true;
   run(job, call.stream());
   return plain;

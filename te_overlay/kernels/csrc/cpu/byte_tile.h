@@ -32,20 +32,17 @@ template <int Rows, int Columns>
 struct ByteTile {
   alignas(kCacheLine) uint8_t bytes[Rows][Columns];
 
-  // Writes the top left `rows` x `columns` to `to`, as a `columns` x `rows` matrix.
-  void store_transposed(Matrix to, int64_t rows, int64_t columns) const {
-    // Whole rows leave together: with a power-of-two stride, 16 partly written cache lines would
+  // Calls emit(column, its first `rows` bytes) for the first `columns` columns.
+  template <class Emit>
+  void for_each_column(int rows, int columns, Emit emit) const {
+    // Whole lines leave together: with a power-of-two stride, 16 partly written cache lines would
     // evict each other.
     alignas(kCacheLine) uint8_t strip[16][Rows];
-    for (int64_t column = 0; column < columns; column += 16) {
-      const int64_t width = at_most(columns - column, 16);
-      for (int64_t row = 0; row < rows; row += 16) {
+    for (int column = 0; column < columns; column += 16) {
+      for (int row = 0; row < rows; row += 16) {
         transpose_16x16(&bytes[row][column], Columns, &strip[0][row], Rows);
       }
-      for (int64_t i = 0; i < width; ++i) {
-        if (column + i + 16 < columns) prefetch<true>(to.at<uint8_t>(column + i + 16, 0), rows);
-        copy_row<Rows>(to.at<uint8_t>(column + i, 0), to.column_stride, strip[i], 1, rows);
-      }
+      for (int i = 0; i < at_most(columns - column, 16); ++i) emit(column + i, strip[i]);
     }
   }
 };

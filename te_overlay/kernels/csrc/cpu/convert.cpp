@@ -10,24 +10,25 @@ namespace {
 using RowKernel = void (*)(const void* in, int64_t in_stride, void* out, int64_t out_stride,
                            int64_t count, float scale, Amax<Floats>& amax);
 
-template <Format Source, Format Target>
+template <Format Source, Format Target, bool FiniteOnly = false>
 void convert_row(const void* in, int64_t in_stride, void* out, int64_t out_stride, int64_t count,
                  float scale, Amax<Floats>& shared_amax) {
   using In = Storage<Source>;
   using Out = Storage<Target>;
-  in_whole_groups(static_cast<const In*>(in), in_stride, static_cast<Out*>(out), out_stride, count,
-                  [&shared_amax, scale](const In* from, Out* to, int64_t padded) {
-                    Amax<Floats> amax = shared_amax;
-                    for (int64_t i = 0; i < padded; i += kGroup) {
-                      Group group = load_group<Source>(from + i);
-                      FOR_EACH_PART(part) {
-                        amax.add(group.parts[part]);
-                        group.parts[part] *= scale;
-                      }
-                      if constexpr (Target != Format::kNone) store_group<Target>(to + i, group);
-                    }
-                    shared_amax = amax;
-                  });
+  in_whole_groups(
+      static_cast<const In*>(in), in_stride, static_cast<Out*>(out), out_stride, count,
+      [&shared_amax, scale](const In* from, Out* to, int64_t padded) {
+        Amax<Floats> amax = shared_amax;
+        for (int64_t i = 0; i < padded; i += kGroup) {
+          Group group = load_group<Source>(from + i);
+          FOR_EACH_PART(part) {
+            amax.add(FiniteOnly ? finite_or_zero(group.parts[part]) : group.parts[part]);
+            group.parts[part] *= scale;
+          }
+          if constexpr (Target != Format::kNone) store_group<Target>(to + i, group);
+        }
+        shared_amax = amax;
+      });
 }
 
 void copy_bytes(const void* in, int64_t in_stride, void* out, int64_t out_stride, int64_t count,
@@ -41,7 +42,8 @@ RowKernel row_kernel(const Convert& job) {
   RowKernel kernel = nullptr;
   with_tensor_format(job.source, [&](auto source) {
     constexpr Format kSource = decltype(source)::value;
-    kernel = convert_row<kSource, Format::kNone>;
+    kernel = job.amax_of == AmaxOf::kFiniteNumbers ? convert_row<kSource, Format::kNone, true>
+                                                   : convert_row<kSource, Format::kNone>;
     with_tensor_format(
         job.target, [&](auto target) { kernel = convert_row<kSource, decltype(target)::value>; });
   });
@@ -80,7 +82,7 @@ class Converter {
   }
 
   void report(bool first) const {
-    if (job_.amax) raise_to(job_.amax, largest_lane(amax_.result(job_.amax_keeps_nan)));
+    if (job_.amax) raise_to(job_.amax, largest_lane(amax_.result(job_.amax_of)));
     if (job_.scale_inv && first) *job_.scale_inv = 1.0f / scale_;
   }
 
@@ -106,9 +108,11 @@ class Converter {
                                tile.bytes[row], 1, columns);
       }
     }
-    Matrix corner = job_.transposed;
-    corner.data = corner.at<uint8_t>(left, top);
-    tile.store_transposed(corner, rows, columns);
+    const Matrix to = job_.transposed;
+    tile.for_each_column(rows, columns, [=](int column, const uint8_t* codes) {
+      prefetch<true>(to.at<uint8_t>(left + column + 16, top), rows);
+      copy_row<kTileRows>(to.at<uint8_t>(left + column, top), to.column_stride, codes, 1, rows);
+    });
   }
 
   const Convert& job_;

@@ -23,6 +23,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+using FourInts = int32_t __attribute__((vector_size(16)));
 using Bytes = uint8_t __attribute__((vector_size(16)));
 
 template <>
@@ -64,6 +65,37 @@ inline void store_as_bytes(uint8_t* to, const Ints* four) {
   store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
 }
 
+inline FourInts larger_half(Ints lanes) {
+  return at_least(FourInts(_mm256_castsi256_si128(__m256i(lanes))),
+                  FourInts(_mm256_extracti128_si256(__m256i(lanes), 1)));
+}
+
+// Between lanes, and the low `Count` bytes of each lying side by side in memory.
+template <int Count>
+inline void store_low_bytes(uint8_t* to, Ints lanes) {
+  if constexpr (Count == 2) {
+    store(to, _mm256_castsi256_si128(__m256i(narrow(lanes, lanes))));
+  } else if constexpr (Count == 3) {
+    const __m128i order = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+    const __m256i halves = _mm256_shuffle_epi8(__m256i(lanes), _mm256_set_m128i(order, order));
+    const __m256i dense = _mm256_permutevar8x32_epi32(halves, __m256i(Ints{0, 1, 2, 4, 5, 6}));
+    store(to, _mm256_castsi256_si128(dense));
+    store(to + 16, dense[2]);
+  } else {
+    store(to, lanes);
+  }
+}
+
+template <int Count>
+inline Ints load_low_bytes(const uint8_t* from) {
+  if constexpr (Count == 2) return widen(load<HalfWords>(from));
+  if constexpr (Count == 4) return load<Ints>(from);
+  const __m128i order = _mm_setr_epi8(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0);
+  const __m256i halves = _mm256_set_m128i(load<__m128i>(from + 8), load<__m128i>(from));
+  const __m256i orders = _mm256_set_m128i(_mm_add_epi8(order, _mm_set1_epi8(4)), order);
+  return Ints(_mm256_shuffle_epi8(halves, orders)) & 0xFFFFFF;
+}
+
 #else
 
 using HalfBytes = uint8_t __attribute__((vector_size(8)));
@@ -85,6 +117,23 @@ inline Words narrow(Ints low, Ints high) {
 inline void store_as_bytes(uint8_t* to, const Ints* four) {
   store(to, __builtin_convertvector(narrow(four[0], four[1]), HalfBytes));
   store(to + 8, __builtin_convertvector(narrow(four[2], four[3]), HalfBytes));
+}
+
+inline FourInts larger_half(Ints lanes) { return lanes; }
+
+template <int Count>
+inline void store_low_bytes(uint8_t* to, Ints lanes) {
+  for (int i = 0; i < kLanes; ++i) {
+    const int32_t lane = lanes[i];
+    memcpy(to + i * Count, &lane, Count);
+  }
+}
+
+template <int Count>
+inline Ints load_low_bytes(const uint8_t* from) {
+  int32_t lanes[kLanes] = {};
+  for (int i = 0; i < kLanes; ++i) memcpy(&lanes[i], from + i * Count, Count);
+  return load<Ints>(lanes);
 }
 
 #endif

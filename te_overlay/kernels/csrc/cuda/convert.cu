@@ -28,7 +28,8 @@ class Converter {
     } else {
       Values values = decode_chunk<Source>(in);
       UNROLLED for (float& value : values.at) {
-        amax_.add(value);
+        const bool finite_only = Target == Format::kNone && job_.amax_of == AmaxOf::kFiniteNumbers;
+        amax_.add(finite_only ? finite_or_zero(value) : value);
         value *= scale_;
       }
       if constexpr (Target == Format::kNone) {
@@ -44,7 +45,7 @@ class Converter {
   }
 
   __device__ __forceinline__ void report() const {
-    if (job_.amax) raise_to(job_.amax, amax_.result(job_.amax_keeps_nan));
+    if (job_.amax) raise_to(job_.amax, amax_.result(job_.amax_of));
     if (job_.scale_inv && thread_in_grid() == 0) *job_.scale_inv = 1.0f / scale_;
   }
 

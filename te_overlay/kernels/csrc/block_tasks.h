@@ -1,0 +1,152 @@
+// MX work that need not be fast: unusual block sizes, and small jobs on scales.
+#pragma once
+
+#include "matrix.h"
+#include "packing.h"
+#include "stochastic.h"
+#include "tensor_scale.h"
+
+namespace te_overlay {
+
+// Zero beyond the end of the row.
+HOST_DEVICE float value_at(const Stack& input, int64_t row, int64_t column) {
+  float value = 0.0f;
+  if (column >= input.columns) return value;
+  with_tensor_format(input.format, [&](auto source) {
+    constexpr Format kSource = decltype(source)::value;
+    const auto* stored = input.at<Storage<kSource>>(row / input.rows, row % input.rows, column);
+    value = decode<kSource>(static_cast<int32_t>(*stored));
+  });
+  return value * input.unscale();
+}
+
+// The bytes of four codes, of which the end of a row may lack some.
+HOST_DEVICE int32_t read_four(const uint8_t* from, int64_t bytes_left, int bits) {
+  uint32_t packed = 0;
+  for (int i = 0; i < bits / 2 && i < bytes_left; ++i) packed |= uint32_t{from[i]} << 8 * i;
+  return bits == 8 ? packed : bits == 6 ? unpack_four<6>(packed) : unpack_four<4>(packed);
+}
+
+HOST_DEVICE void write_four(uint8_t* to, int64_t bytes_left, int bits, uint32_t codes) {
+  const uint32_t packed = bits == 8 ? codes : bits == 6 ? pack_four<6>(codes) : pack_four<4>(codes);
+  for (int i = 0; i < bits / 2 && i < bytes_left; ++i) to[i] = packed >> 8 * i;
+}
+
+// One call for each block.
+struct ChooseScalesTask {
+  Stack input;
+  BlockFormat format;
+  Blocks output;
+  const float* skip;
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    if (is_set(skip)) return;
+    const int64_t row = index / output.per_row, block = index % output.per_row;
+    const int64_t end = at_most((block + 1) * format.block, input.columns);
+    int32_t amax = 0;
+    for (int64_t column = block * format.block; column < end; ++column) {
+      amax = at_least(magnitude_bits(value_at(input, row, column)), amax);
+    }
+    output.scale(row, block) = ScaleRule(format).code(amax);
+  }
+};
+
+// One call for each four elements, which may lie in different blocks.
+struct EncodeElementsTask {
+  Stack input;
+  BlockFormat format;
+  Blocks output;
+  const float* skip;
+
+  HOST_DEVICE int64_t fours_per_row() const { return ceil_div(output.per_row * format.block, 4); }
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    if (is_set(skip)) return;
+    const int64_t row = index / fours_per_row(), first = index % fours_per_row() * 4;
+    const Minifloat element = minifloat(format.element);
+    const ScaleRule rule(format);
+    uint32_t codes = 0;
+    for (int i = 0; i < 4 && first + i < output.per_row * format.block; ++i) {
+      const float factor = rule.factor(int32_t{output.scale(row, (first + i) / format.block)});
+      float value = value_at(input, row, first + i);
+      value = rule.divides() ? value / factor : value * factor;
+      if (output.seed) {
+        const uint32_t noise = noise_at(output.noise_position(row, first + i), *output.seed);
+        value = round_stochastically(value, noise, element);
+      }
+      codes |= static_cast<uint32_t>(encode_minifloat(value, element)) << 8 * i;
+    }
+    const int bits = element.bits();
+    write_four(output.codes_at(row, first, bits), output.row_bytes - first * bits / 8, bits, codes);
+  }
+};
+
+// One call for each element.
+struct DecodeElementsTask {
+  Blocks input;
+  BlockFormat format;
+  Format target;
+  void* output;
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    const int64_t row = index / input.length, position = index % input.length;
+    const int64_t first = position / 4 * 4;
+    const int bits = minifloat(format.element).bits();
+    const int32_t four =
+        read_four(input.codes_at(row, first, bits), input.row_bytes - first * bits / 8, bits);
+    float value = ScaleRule(format).value(int32_t{input.scale(row, position / format.block)});
+    with_element_format(format.element, [&](auto element) {
+      value *= decode<decltype(element)::value>(four >> position % 4 * 8 & 0xFF);
+    });
+    with_wide_format(target, [&](auto wide) {
+      constexpr Format kTarget = decltype(wide)::value;
+      static_cast<Storage<kTarget>*>(output)[index] = encode<kTarget>(value);
+    });
+  }
+};
+
+// One call for each byte of a layout's padding: first to the right of the scales, then below.
+struct ZeroPaddingTask {
+  Blocks output;
+  const float* skip;
+
+  int64_t count() const {
+    return output.padded_rows() * output.padded_columns - output.rows * output.per_row;
+  }
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    if (is_set(skip)) return;
+    const int64_t extra = output.padded_columns - output.per_row,
+                  below = index - output.rows * extra;
+    if (below < 0) {
+      output.scale(index / extra, output.per_row + index % extra) = 0;
+    } else {
+      output.scale(output.rows + below / output.padded_columns, below % output.padded_columns) = 0;
+    }
+  }
+};
+
+struct DecodeScalesTask {
+  const uint8_t* scales;
+  BlockFormat format;
+  float* output;
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    output[index] = ScaleRule(format).value(int32_t{scales[index]});
+  }
+};
+
+// One call for each four codes. Changes how many bits each takes, but not its value.
+struct RepackTask {
+  const uint8_t* input;
+  uint8_t* output;
+  int input_bits, output_bits;
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    const uint32_t codes = read_four(input + index * input_bits / 2, 4, input_bits);
+    const uint32_t mask = ((1u << output_bits) - 1) * 0x01010101u;
+    write_four(output + index * output_bits / 2, 4, output_bits, codes & mask);
+  }
+};
+
+}  // namespace te_overlay

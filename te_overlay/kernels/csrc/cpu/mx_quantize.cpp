@@ -1,0 +1,272 @@
+// MX quantization. A patch of the input is widened to float32 once, into the first-level cache,
+// and either axis is quantized from there.
+#include "../kernels.h"
+#include "byte_tile.h"
+#include "packed_rows.h"
+#include "parallel.h"
+
+namespace te_overlay {
+namespace {
+
+constexpr int kTile = 128;  // A side of the square that is transposed at once; the largest block.
+constexpr int kPatchElements = 32 * kTile, kMinBlock = 16;
+
+// A rectangle of real values, row after row, padded with zeros to `width`.
+struct Patch {
+  int64_t batch, top, left;
+  int rows, columns, width;
+  alignas(kCacheLine) float values[kTile * kTile];
+
+  template <Format Source>
+  void widen(const Stack& input) {
+    using In = Storage<Source>;
+    constexpr int kRowsAhead = 16;
+    const float unscale = input.unscale();
+    for (int row = 0; row < rows; ++row) {
+      if (width == kTile)
+        prefetch(input.at<In>(batch, top + row + kRowsAhead, left), sizeof(In[kTile]));
+      float* to = values + row * width;
+      in_whole_groups(input.at<In>(batch, top + row, left), input.matrix.column_stride,
+                      static_cast<char*>(nullptr), 1, columns,
+                      [&to, unscale](const In* from, char*, int64_t count) {
+                        float* at = to;
+                        for (int64_t i = 0; i < count; i += kGroup, at += kGroup) {
+                          const Group group = load_group<Source>(from + i);
+                          FOR_EACH_PART(part)
+                          store(at + part * kLanes, group.parts[part] * unscale);
+                        }
+                        to = at;
+                      });
+      // A negative or infinite `unscale` has spoilt the zeros.
+      if (columns < width)
+        memset(values + row * width + columns, 0, (width - columns) * sizeof(float));
+    }
+  }
+};
+
+// How scaled values become codes.
+struct Encoding {
+  bool divides;
+  const uint64_t* seed;
+};
+
+// Encodes `count` values. Lane i of the vector at `at` has the noise position
+// first + (at + i) * step, and factor_at(at) gives its factors.
+template <Format Element, bool IsUsual, class FactorAt>
+HOST_DEVICE void encode_run(uint8_t* codes, const float* values, int count, FactorAt factor_at,
+                            Encoding how, uint32_t first, uint32_t step) {
+  UnsignedLike<Floats> lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = first + i * step;
+  for (int i = 0; i < count; i += kGroup) {
+    Group group;
+    FOR_EACH_PART(part) {
+      const int at = i + part * kLanes;
+      const Floats value = load<Floats>(values + at), factor = factor_at(at);
+      group.parts[part] = !IsUsual && how.divides ? value / factor : value * factor;
+      if (!IsUsual && how.seed) {
+        const auto noise = noise_at(lanes + at * step, *how.seed);
+        group.parts[part] = round_stochastically(group.parts[part], noise, minifloat(Element));
+      }
+    }
+    store_group<Element>(codes + i, group);
+  }
+}
+
+template <Format Element, class FactorAt>
+HOST_DEVICE void encode_run(uint8_t* codes, const float* values, int count, FactorAt factor_at,
+                            Encoding how, uint32_t first, uint32_t step) {
+  how.divides || how.seed
+      ? encode_run<Element, false>(codes, values, count, factor_at, how, first, step)
+      : encode_run<Element, true>(codes, values, count, factor_at, how, first, step);
+}
+
+// The largest magnitude in each of `count` blocks, four blocks at a time.
+template <int Block>
+void measure_blocks(int32_t* amax, const float* values, int count) {
+  for (int first = 0; first < count; first += 4) {
+    Bytes four[4];
+#pragma GCC unroll 4
+    for (int block = 0; block < 4; ++block) {
+      const float* from = values + at_most(first + block, count - 1) * Block;
+      Ints largest = magnitude_bits(load<Floats>(from));
+      for (int i = kLanes; i < Block; i += kLanes) {
+        largest = at_least(magnitude_bits(load<Floats>(from + i)), largest);
+      }
+      four[block] = Bytes(larger_half(largest));
+    }
+    transpose<4, 4>(four);
+    store(amax + first, at_least(at_least(FourInts(four[0]), FourInts(four[1])),
+                                 at_least(FourInts(four[2]), FourInts(four[3]))));
+  }
+}
+
+// One thread's work. Only the encoding loops depend on the element format.
+class Quantizer {
+ public:
+  explicit Quantizer(const Quantize& job)
+      : job_(job), rule_(job.format), block_(job.format.block), shift_(__builtin_ctz(block_)) {}
+
+  // Without a column-wise output, a piece is one patch, as wide as possible.
+  void quantize_strip(int64_t batch, int64_t top, int64_t left, int rows, int width) {
+    load_patch(batch, top, left, rows, width);
+    along_rows();
+  }
+
+  // With one, a piece is a tile, and each of its patches is one block high.
+  void quantize_tile(int64_t batch, int64_t top, int64_t left) {
+    const Blocks& output = job_.along_columns;
+    const int blocks = ceil_div(at_most(job_.input.rows - top, kTile), block_);
+    const int columns = at_most(job_.input.columns - left, kTile);
+    const int64_t first_row = batch * job_.input.columns + left;
+    const auto each_scale = [&](auto visit) {
+      for_each_scale<kTile / kMinBlock>(output, first_row, top >> shift_, columns, blocks, visit);
+    };
+    int32_t scales[kTile / kMinBlock][kTile] = {};
+    if (job_.scales_given) each_scale([&](int i, int j, uint8_t scale) { scales[j][i] = scale; });
+    for (int block = 0; block < blocks; ++block) {
+      load_patch(batch, top + block * block_, left, block_, kTile);
+      if (job_.along_rows.scales) along_rows();
+      along_columns(scales[block], block * block_, first_row);
+    }
+    each_scale([&](int i, int j, uint8_t& scale) { scale = scales[j][i]; });
+    if (!output.codes) return;
+    with_constant<8, 6, 4>(minifloat(job_.format.element).bits(), [&](auto bits) {
+      const int length = blocks * block_;
+      tile_.for_each_column(length, columns, [&](int column, const uint8_t* codes) {
+        prefetch<true>(output.codes_at(first_row + column + 16, top, bits), kTile * bits / 8);
+        pack_row<bits>(output.codes_at(first_row + column, top, bits), codes, length);
+      });
+    });
+  }
+
+ private:
+  void load_patch(int64_t batch, int64_t top, int64_t left, int rows, int width) {
+    patch_.batch = batch, patch_.top = top, patch_.left = left, patch_.width = width;
+    patch_.rows = at_most(job_.input.rows - top, rows);
+    patch_.columns = at_most(job_.input.columns - left, width);
+    with_tensor_format(job_.input.format,
+                       [&](auto source) { patch_.widen<decltype(source)::value>(job_.input); });
+  }
+
+  // `scales` comes in holding amaxes, unless the scales were given.
+  void choose_factors(int32_t* scales, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints found = load<Ints>(scales + i);
+      const Ints codes = job_.scales_given ? found : rule_.code(found);
+      store(scales + i, codes);
+      store(factors_ + i, rule_.factor(codes));
+    }
+  }
+
+  void along_rows() {
+    const Blocks& output = job_.along_rows;
+    const int per_row = patch_.width >> shift_, count = patch_.rows * per_row;
+    const int used = ceil_div(patch_.columns, block_);
+    const int64_t first_row = patch_.batch * job_.input.rows + patch_.top;
+    const auto each_scale = [&](auto visit) {
+      for_each_scale<kMaxBlocks>(output, first_row, patch_.left >> shift_, patch_.rows, used,
+                                 visit);
+    };
+    int32_t scales[kMaxBlocks];
+    if (job_.scales_given) {
+      memset(scales, 0, sizeof scales);
+      each_scale([&](int i, int j, uint8_t scale) { scales[i * per_row + j] = scale; });
+    } else {
+      with_constant<16, 32, 64, 128>(
+          block_, [&](auto block) { measure_blocks<block>(scales, patch_.values, count); });
+    }
+    choose_factors(scales, count);
+    each_scale([&, per_row](int i, int j, uint8_t& scale) { scale = scales[i * per_row + j]; });
+    if (!output.codes) return;
+    with_element_format(job_.format.element, [&](auto element) {
+      encode_rows<decltype(element)::value>(first_row, used * block_);
+    });
+  }
+
+  template <Format Element>
+  __attribute__((noinline)) void encode_rows(int64_t first_row, int length) {
+    constexpr int kBits = minifloat(Element).bits();
+    const Blocks& output = job_.along_rows;
+    const int shift = shift_, width = patch_.width;
+    const bool in_place = kBits == 8 && length % kGroup == 0;
+    uint8_t unpacked[kPatchElements];
+    for (int row = 0; row < patch_.rows; ++row) {
+      uint8_t* to = output.codes_at(first_row + row, patch_.left, kBits);
+      if (width == kTile) prefetch<true>(to + 16 * output.row_bytes, kTile * kBits / 8);
+      const float* factors = factors_ + (row * width >> shift);
+      encode_run<Element>(
+          in_place ? to : unpacked, patch_.values + row * width, length,
+          [=](int at) { return splat<Floats>(factors[(at & -kMinBlock) >> shift]); },
+          {rule_.divides(), output.seed}, output.noise_position(first_row + row, patch_.left), 1);
+      if (!in_place) pack_row<kBits>(to, unpacked, length);
+    }
+  }
+
+  void along_columns(int32_t* scales, int row_in_tile, int64_t first_row) {
+    memset(patch_.values + patch_.rows * kTile, 0, (block_ - patch_.rows) * sizeof(float[kTile]));
+    for (int column = 0; column < patch_.columns && !job_.scales_given; column += kGroup) {
+      Ints largest[kParts] = {};
+      for (int row = 0; row < patch_.rows; ++row) {
+        const float* from = patch_.values + row * kTile + column;
+        FOR_EACH_PART(part) {
+          largest[part] =
+              at_least(magnitude_bits(load<Floats>(from + part * kLanes)), largest[part]);
+        }
+      }
+      FOR_EACH_PART(part) store(scales + column + part * kLanes, largest[part]);
+    }
+    choose_factors(scales, kTile);
+    if (!job_.along_columns.codes) return;
+    with_element_format(job_.format.element, [&](auto element) {
+      encode_columns<decltype(element)::value>(row_in_tile, first_row);
+    });
+  }
+
+  template <Format Element>
+  __attribute__((noinline)) void encode_columns(int row_in_tile, int64_t first_row) {
+    const Blocks& output = job_.along_columns;
+    const float* factors = factors_;
+    for (int row = 0; row < block_; ++row) {
+      encode_run<Element>(
+          tile_.bytes[row_in_tile + row], patch_.values + row * kTile, patch_.columns,
+          [=](int at) { return load<Floats>(factors + at); }, {rule_.divides(), output.seed},
+          output.noise_position(first_row, patch_.top + row), output.length);
+    }
+  }
+
+  static constexpr int kMaxBlocks = kPatchElements / kMinBlock;
+
+  const Quantize& job_;
+  const ScaleRule rule_;
+  const int block_, shift_;
+  Patch patch_;
+  ByteTile<kTile, kTile> tile_;
+  float factors_[kMaxBlocks];
+};
+
+}  // namespace
+
+void run(const Quantize& job, Stream) {
+  if (is_set(job.skip)) return;
+  const Stack& input = job.input;
+  const bool tiled = job.along_columns.scales != nullptr;
+  const int64_t padded = round_up(input.columns, at_least(job.format.block, kGroup));
+  const int width = tiled ? kTile : at_most(padded, kPatchElements);
+  const int height = tiled ? kTile : kPatchElements / width;
+  const int64_t across = ceil_div(input.columns, width), down = ceil_div(input.rows, height);
+  parallel_for(input.batches * down * across, width * height, [&](int64_t begin, int64_t end) {
+    Quantizer quantizer(job);
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t batch = piece / across / down, top = piece / across % down * height;
+      const int64_t left = piece % across * width;
+      if (tiled) {
+        quantizer.quantize_tile(batch, top, left);
+      } else {
+        // The last piece of a row may be narrow.
+        quantizer.quantize_strip(batch, top, left, height, at_most(padded - left, width));
+      }
+    }
+  });
+}
+
+}  // namespace te_overlay

@@ -1,0 +1,50 @@
+// Between codes held one to a byte and their packed form, for counts that are multiples of 16.
+#pragma once
+
+#include "../packing.h"
+#include "group.h"
+
+namespace te_overlay {
+
+template <int Bits>
+inline void pack_row(uint8_t* to, const uint8_t* codes, int64_t count) {
+  constexpr int kStep = 4 * kLanes;
+  int64_t i = 0;
+  for (; i + kStep <= count; i += kStep, to += kStep * Bits / 8) {
+    store_low_bytes<Bits / 2>(to, pack_four<Bits>(load<Ints>(codes + i)));
+  }
+  for (; i < count; i += 4, to += Bits / 2) {
+    const int32_t packed = pack_four<Bits>(load<int32_t>(codes + i));
+    memcpy(to, &packed, Bits / 2);
+  }
+}
+
+template <int Bits>
+inline void unpack_row(uint8_t* codes, const uint8_t* from, int64_t count) {
+  constexpr int kStep = 4 * kLanes;
+  int64_t i = 0;
+  for (; i + kStep <= count; i += kStep, from += kStep * Bits / 8) {
+    store(codes + i, unpack_four<Bits>(load_low_bytes<Bits / 2>(from)));
+  }
+  for (; i < count; i += 4, from += Bits / 2) {
+    int32_t packed = 0;
+    memcpy(&packed, from, Bits / 2);
+    store(codes + i, unpack_four<Bits>(packed));
+  }
+}
+
+// Calls visit(i, j, scale) for a rectangle of scales, at the same cost in every layout.
+template <int MaxColumns, class Visit>
+HOST_DEVICE void for_each_scale(const Blocks& blocks, int64_t top, int64_t left, int rows,
+                                int columns, Visit visit) {
+  int64_t offsets[MaxColumns];
+  with_constant<Layout::kPlain, Layout::kNvidia, Layout::kGfx950>(blocks.layout, [&](auto layout) {
+    for (int j = 0; j < columns; ++j) offsets[j] = column_offset(layout, left + j);
+    for (int i = 0; i < rows; ++i) {
+      uint8_t* row = blocks.scales + row_offset(layout, top + i, blocks.padded_columns);
+      for (int j = 0; j < columns; ++j) visit(i, j, row[offsets[j]]);
+    }
+  });
+}
+
+}  // namespace te_overlay
