@@ -3,6 +3,7 @@
 import torch
 from torchao.prototype.mx_formats import kernels as ao_kernels
 from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
+from torchao.prototype.mx_formats.utils import to_blocked
 
 from benchmarks.harness import Table, eager_and_compiled, parse_arguments, same_bytes
 from te_overlay import mx
@@ -44,7 +45,9 @@ def quantize(table, x, element, axes, layout):
 
     def torchao(x):
         inputs = [x if axis else x.t().contiguous() for axis in axes]
-        return [to_mx(each, kind, 32, ScaleCalculationMode.RCEIL, swizzled) for each in inputs]
+        pairs = [to_mx(each, kind, 32, ScaleCalculationMode.RCEIL) for each in inputs]
+        # As bytes, because torch.compile cannot handle E8M0 tensors on the CPU.
+        return [(to_blocked(s.view(torch.uint8)) if swizzled else s, codes) for s, codes in pairs]
 
     name = {(1,): "rows", (0,): "columns", (1, 0): "both axes"}[axes]
     table.row(
@@ -57,7 +60,7 @@ def quantize(table, x, element, axes, layout):
 def dequantize(table, x, element):
     ours = mx.quantize(x, element)
     theirs = mx.to_torchao(ours)
-    arguments = (theirs.qdata, theirs.scale, theirs.elem_dtype, 32, x.dtype)
+    arguments = (theirs.qdata, ours.scales, theirs.elem_dtype, 32, x.dtype)
     table.row(
         f"dequantize {element}", x.shape, lambda: ours.dequantize(x.dtype),
         lambda: eager_and_compiled("torchao", to_dtype, *arguments), x.nbytes + ours.nbytes,

@@ -1,15 +1,29 @@
-"""Saying that a call runs on our kernels because the hardware, or TE, cannot run it."""
+"""Saying that a call is emulated, because the hardware or TE cannot run it, or refusing to."""
 
 import logging
+import os
 
 import torch
 
 _log = logging.getLogger("te_overlay")
 _announced: set[str] = set()
+_is_allowed = os.environ.get("TE_OVERLAY_STRICT", "0") in ("", "0")
 
 
-def announce(what: str, reason: str) -> None:
-    """Logs the first emulated call of each kind."""
+class EmulationError(RuntimeError):
+    """A call would have been emulated, and that was forbidden."""
+
+
+def allow_emulation(allowed: bool) -> None:
+    """With False, a call that cannot run natively raises. TE_OVERLAY_STRICT=1 starts that way."""
+    global _is_allowed
+    _is_allowed = allowed
+
+
+def announce(what: str, reason: str, strict: bool = False) -> None:
+    """Call before emulating. Logs the first call of each kind."""
+    if strict or not _is_allowed:
+        raise EmulationError(f"{what} cannot run natively, and emulation is off: {reason}")
     if not torch.compiler.is_compiling() and what not in _announced:
         _announced.add(what)
         _log.warning("te_overlay emulates %s: %s", what, reason)

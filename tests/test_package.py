@@ -85,3 +85,8 @@ def test_the_mx_examples(tmp_path, model):
             TE_OVERLAY_CACHE=build.cache_folder(),
         ).stdout
     )
+
+
+def test_the_padding_example(model):
+    result = run(sys.executable, ROOT / "examples/pad_gpt2_head.py", model)
+    assert "lm_head: (77, 131) padded to (80, 136)" in result.stdout

@@ -56,7 +56,7 @@ cast_dynamic = _define(
 # input * scale_inv, rounded once.
 dequantize = _define(
     "dequantize",
-    "Tensor input, str source, Tensor scale_inv, ScalarType dtype, int scale_inv_index=0",
+    "Tensor input, str source, Tensor? scale_inv, ScalarType dtype, int scale_inv_index=0",
     lambda input, source, scale_inv, dtype, *_: torch.empty_like(input, dtype=dtype),
 )
 

@@ -2,7 +2,9 @@
 
 from te_overlay.mx.block_format import NVFP4, BlockFormat, is_mx, is_mx_matmul
 from te_overlay.mx.layouts import register_layout, swizzle, unswizzle
+from te_overlay.mx.multiplication import matmul, matmul_route
 from te_overlay.mx.quantization import quantize, quantize_both, quantize_into
+from te_overlay.mx.support import check_matmul
 from te_overlay.mx.tensor import MXTensor, decode_scales, empty, nbytes
 from te_overlay.mx.torchao import from_torchao, to_torchao
 
@@ -10,11 +12,14 @@ __all__ = [
     "NVFP4",
     "BlockFormat",
     "MXTensor",
+    "check_matmul",
     "decode_scales",
     "empty",
     "from_torchao",
     "is_mx",
     "is_mx_matmul",
+    "matmul",
+    "matmul_route",
     "nbytes",
     "quantize",
     "quantize_both",

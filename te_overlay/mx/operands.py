@@ -21,7 +21,15 @@ class Source(NamedTuple):
     dtype: torch.dtype  # that the real values had
 
 
+def shape_of(x: Any) -> torch.Size:
+    if isinstance(x, Tensor | MXTensor):
+        return x.shape
+    return (x.value if is_scaling_tensor(x) else source_of(x).values).shape
+
+
 def source_of(x: Any) -> Source:
+    if isinstance(x, Source):
+        return x
     if isinstance(x, Tensor):
         return Source(x, formats.of_dtype(x.dtype).name, None, x.dtype)
     if isinstance(x, MXTensor):

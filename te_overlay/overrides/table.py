@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from te_overlay.overrides.patch import Patch
-from te_overlay.overrides.te1 import compiled, routing, wrappers
+from te_overlay.overrides.te1 import compiled, gemms, routing, wrappers
 from te_overlay.overrides.te2 import quantizers
 
 TE = "transformer_engine"
@@ -26,6 +26,7 @@ _COMPILED = (
     compiled.fp8_transpose,
     compiled.fp8_transpose_noalloc,
     compiled.fp8_transpose_noalloc_noop,
+    gemms.te_gemm,
 )
 _WRAPPERS = (
     wrappers.cast_to_fp8,
@@ -33,6 +34,7 @@ _WRAPPERS = (
     wrappers.fp8_cast_transpose_fused,
     wrappers.fp8_cast_transpose_bgrad_fused,
     wrappers.fp8_multi_cast_transpose_fused,
+    gemms.fp8_gemm,
 )
 
 
@@ -48,8 +50,8 @@ _TE1_PATCHES = tuple(
     Patch(
         module,
         name,
-        "takes ScalingTensors, CPU tensors and any strides",
-        wrap={1: partial(routing.route, ours=function)},
+        "takes ScalingTensors, MXTensors, CPU tensors and any shape",
+        wrap={1: partial(gemms.route if "gemm" in name else routing.route, ours=function)},
         supply=function,
     )
     for module, functions in TE1_FUNCTIONS.items()

@@ -170,7 +170,7 @@ inline void measure(const Tensor& input, Name source, const Tensor& amax, bool f
   run(conversion.job, call.stream());
 }
 
-inline Tensor dequantize(const Tensor& input, Name source, const Tensor& scale_inv,
+inline Tensor dequantize(const Tensor& input, Name source, const OptionalTensor& scale_inv,
                          at::ScalarType dtype, int64_t scale_inv_index) {
   Call call(input);
   const OptionalTensor output = at::empty_like(input, dtype);

@@ -1,0 +1,65 @@
+"""mx.matmul, and padding to tensor-core tiles: python -m benchmarks.matmul"""
+
+import torch
+from torch.nn import functional
+
+from benchmarks.harness import Table, eager_and_compiled, parse_arguments
+from te_overlay import Dtypes, cast, mx, padding
+
+
+def close(ours, theirs):
+    return (ours.float() - theirs.float()).norm() <= 0.01 * theirs.float().norm()
+
+
+def emulation(table, m, k, n, element):
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype
+
+    a, b = (mx.quantize(torch.randn(rows, k, device=table.device), element) for rows in (m, n))
+    dtype = torch.bfloat16 if a.is_cuda else torch.float32
+    theirs = [(mx.to_torchao(x).qdata, x.scales) for x in (a, b)]
+    kind = mx.to_torchao(a).elem_dtype
+
+    def torchao(left, right):
+        """The steps of torchao's emulated mm, in the type that is fastest on this device."""
+        return to_dtype(*left, kind, 32, dtype) @ to_dtype(*right, kind, 32, dtype).t()
+
+    def peers():
+        if m > 64:
+            left, right = a.dequantize(dtype), b.dequantize(dtype).t()
+            return {"the plain matmul": lambda: left @ right}
+        return eager_and_compiled("torchao", torchao, *theirs)
+
+    table.row(
+        f"mx.matmul {element}", (m, k, n), lambda: mx.matmul(a, b.t(), dtype), peers, agree=close
+    )
+
+
+def misaligned_fp8(table, sizes):
+    def job(m, k, n):
+        a, b = (cast(torch.randn(rows, k, device="cuda"), Dtypes.kfloat8_e4m3) for rows in (m, n))
+        return lambda: mx.matmul(a, b.t(), torch.bfloat16)
+
+    aligned = [size + -size % 16 for size in sizes]
+    peers = {f"aligned {aligned}": job(*aligned)}
+    table.row("FP8, misaligned", sizes, job(*sizes), lambda: peers, agree=lambda *results: True)
+
+
+def padded_half(table, m, k, n):
+    x, weight = (torch.randn(rows, k, device="cuda", dtype=torch.float16) for rows in (m, n))
+    peers = {"unpadded": lambda: functional.linear(x, weight)}
+    table.row(
+        "padding.linear", (m, k, n), lambda: padding.linear(x, weight), lambda: peers, agree=close
+    )
+
+
+if __name__ == "__main__":
+    arguments = parse_arguments(__doc__, [f"{m}x4096x4096" for m in (1, 16, 64, 4096)])
+    table = Table(arguments)
+    for shape in arguments.shapes:
+        for element in ("e4m3", "e2m1"):
+            emulation(table, *shape, element)
+    if table.device != "cpu":
+        for shape in [(5743, 4096, 4096), (4096, 4090, 4096), (4096, 4096, 4090)]:
+            misaligned_fp8(table, shape)
+        for shape in [(8192, 768, 50257), (4096, 4095, 4095)]:
+            padded_half(table, *shape)
