@@ -6,7 +6,7 @@ import os
 import torch
 
 _log = logging.getLogger("te_overlay")
-_announced: set[str] = set()
+_has_announced = False
 _is_allowed = os.environ.get("TE_OVERLAY_STRICT", "0") in ("", "0")
 
 
@@ -21,9 +21,10 @@ def allow_emulation(allowed: bool) -> None:
 
 
 def announce(what: str, reason: str, strict: bool = False) -> None:
-    """Call before emulating. Logs the first call of each kind."""
+    """Call before emulating. Logs the first such call."""
+    global _has_announced
     if strict or not _is_allowed:
         raise EmulationError(f"{what} cannot run natively, and emulation is off: {reason}")
-    if not torch.compiler.is_compiling() and what not in _announced:
-        _announced.add(what)
+    if not torch.compiler.is_compiling() and not _has_announced:
+        _has_announced = True
         _log.warning("te_overlay emulates %s: %s", what, reason)

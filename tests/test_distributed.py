@@ -27,3 +27,82 @@ def torchrun(program, folder):
 
 def test_ranks_agree_on_a_scale(tmp_path):
     assert torchrun(AGREE_ON_A_SCALE, tmp_path).returncode == 0
+
+
+DATA_PARALLEL = """
+import copy, pytest, torch, torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+import te_overlay
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(rank)  # The replicas start different, and see different data.
+
+def assert_replicas_agree(tensors):
+    mine = torch.cat([x.detach().float().flatten() for x in tensors])
+    both = [torch.empty_like(mine) for _ in range(2)]
+    dist.all_gather(both, mine)
+    assert torch.equal(*both)
+
+def make(bias=True):
+    return te_overlay.initialize(nn.Sequential(nn.Linear(9, 33, bias), nn.Tanh(), nn.Linear(33, 5, bias)), None, "O2")
+
+model, optimizer = make()
+ddp = DistributedDataParallel(model)
+with torch.no_grad():
+    ddp(torch.ones(1, 9))
+assert_replicas_agree(model.parameters())
+
+# The average, with accumulation, and only bytes on the wire.
+local, batches, sent = copy.deepcopy(model), torch.randn(2, 16, 9) * (1 + 9 * rank), []
+exchange = dist.all_to_all_single
+dist.all_to_all_single = lambda out, x, **options: (sent.append(x), exchange(out, x, **options))
+with ddp.no_sync():
+    ddp(batches[0]).square().sum().backward()
+assert not sent
+ddp(batches[1]).square().sum().backward()
+assert [(x.dtype, x.numel()) for x in sent] == [(torch.uint8, 298 + 166)]
+for x in batches:
+    local(x).square().sum().backward()
+for ours, theirs in zip(model.parameters(), local.parameters()):
+    dist.all_reduce(mean := theirs.grad.float() / 2)
+    assert (ours.grad.float() - mean).norm() < 0.05 * mean.norm()
+
+# Training, and an overflow that only one rank's FP8 gradient holds.
+scaler = torch.amp.GradScaler("cpu")
+for step in range(6):
+    optimizer.zero_grad()
+    before = model[0].weight.detach().float()
+    if step == 3 and rank == 1:
+        model[0].weight.grad = model[0].weight.keep_gradient(torch.full((33, 9), torch.inf))
+    scaler.scale(ddp(torch.randn(16, 9)).square().mean()).backward()
+    optimizer.all_reduce_grads(ddp)
+    scaler.step(optimizer), scaler.update()
+    assert torch.equal(model[0].weight, before) == (step == 3)
+    assert_replicas_agree(model.parameters())
+
+# Nothing but converted weights; and a converted model inside a larger one.
+for wrap, bias in ((lambda m: m, False), (nn.Sequential, True)):
+    model, optimizer = make(bias)
+    ddp = DistributedDataParallel(wrap(model))
+    for _ in range(2):
+        optimizer.zero_grad()
+        ddp(torch.randn(16, 9)).square().mean().backward()
+        optimizer.step()
+    assert_replicas_agree([*model.parameters(), *(p.grad for p in model.parameters())])
+with pytest.raises(ValueError, match="afterwards"):
+    te_overlay.initialize(ddp)
+
+from torch.distributed.fsdp import fully_shard
+mesh = dist.init_device_mesh("cpu", (2,))
+with pytest.raises(ValueError, match="FSDP"):
+    te_overlay.initialize(nn.Sequential(fully_shard(nn.Sequential(nn.Linear(4, 4)), mesh=mesh)))
+with pytest.raises(RuntimeError, match="FSDP"):
+    fully_shard(make()[0], mesh=mesh)(torch.ones(1, 9))
+dist.destroy_process_group()
+"""
+
+
+def test_data_parallel_training(tmp_path):
+    assert torchrun(DATA_PARALLEL, tmp_path).returncode == 0

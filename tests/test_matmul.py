@@ -143,7 +143,7 @@ def test_refusals():
 
 
 def test_emulation_is_logged_once(monkeypatch, caplog):
-    monkeypatch.setattr(te_overlay.emulation, "_announced", set())
+    monkeypatch.setattr(te_overlay.emulation, "_has_announced", False)
     for _ in range(2):
         mx.matmul(*mx.quantize_both(torch.ones(32, 32), "e4m3"))
     assert [record.message.count("cpu has no GEMM") for record in caplog.records] == [1]

@@ -15,6 +15,10 @@ def sample_arguments(device):
 
     fp4 = mx.quantize(x, "e2m1")
 
+    def parts(qtype):
+        scaled = cast(x.abs(), qtype)
+        return [scaled.value, scaled.meta.scale_inv, scaled.meta.amax]
+
     def one():
         return torch.ones(1, device=device)
 
@@ -25,6 +29,19 @@ def sample_arguments(device):
         "cast": (x, "e4m3", *buffers(), one(), one(), one()),
         "cast_dynamic": (x, "float32", "e5m2", *buffers(), one(), one(), one(), one(), one()),
         "dequantize": (codes.t() // 4, "e4m3", one(), torch.bfloat16),
+        "adam_step": (
+            [*parts(Dtypes.kfloat16), *parts(Dtypes.kfloat8_e4m3), *parts(Dtypes.kfloat16)],
+            parts(Dtypes.kfloat32),
+            [1],
+            1,
+            0.1,
+            0.9,
+            0.99,
+            1e-8,
+            0.0,
+            True,
+            False,
+        ),
         "measure": (x, "float32", one()),
         "mx_quantize": (
             x,

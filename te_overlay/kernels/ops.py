@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from te_overlay.formats import SCALE_TILES
 from te_overlay.kernels import build
@@ -20,7 +21,10 @@ def _define(name: str, arguments: str, fake: Callable[..., Tensor] | None = None
     """An operator either returns one tensor, like `fake`, or only writes to its arguments."""
 
     def build_and_call(*args: Any) -> Any:
-        for device_type in {arg.device.type for arg in args if isinstance(arg, Tensor)}:
+        tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+        if not tensors:
+            raise ValueError(f"{name} was given no tensor")
+        for device_type in {tensor.device.type for tensor in tensors}:
             build.load(device_type)
         return operator(*args)
 
@@ -120,4 +124,12 @@ mx_repack = _define(
     lambda codes, old, new: codes.new_empty(
         (*codes.shape[:-1], codes.shape[-1] * new // old), dtype=torch.uint8
     ),
+)
+
+# A ScalingTensor comes as three tensors: values, scale_inv and amax. `states` holds a weight and
+# its two moments for each seed, and `gradients` its gradient. All weights have the same formats.
+adam_step = _define(
+    "adam_step",
+    "Tensor(a!)[] states, Tensor[] gradients, int[] seeds, int step, float lr, float beta1, "
+    "float beta2, float eps, float weight_decay, bool decoupled, bool maximize",
 )

@@ -9,7 +9,7 @@ from te_overlay import formats
 from te_overlay.kernels import ops
 from te_overlay.mx.tensor import MXTensor
 from te_overlay.scaling.dtypes import format_of
-from te_overlay.scaling.tensor import is_scaling_tensor
+from te_overlay.scaling.tensor import ScalingTensor, is_scaling_tensor
 
 
 class Source(NamedTuple):
@@ -19,6 +19,14 @@ class Source(NamedTuple):
     format: str
     scale_inv: Tensor | None
     dtype: torch.dtype  # that the real values had
+
+    def t(self) -> "Source":
+        return self._replace(values=self.values.t())
+
+
+def is_plain(x: Any) -> bool:
+    """A ScalingParameter is a torch.Tensor too, but has no memory of its own."""
+    return isinstance(x, Tensor) and not isinstance(x, ScalingTensor)
 
 
 def shape_of(x: Any) -> torch.Size:
@@ -30,7 +38,7 @@ def shape_of(x: Any) -> torch.Size:
 def source_of(x: Any) -> Source:
     if isinstance(x, Source):
         return x
-    if isinstance(x, Tensor):
+    if is_plain(x):
         return Source(x, formats.of_dtype(x.dtype).name, None, x.dtype)
     if isinstance(x, MXTensor):
         return Source(x.dequantize(torch.float32), "float32", None, x.dtype)
@@ -44,7 +52,7 @@ def source_of(x: Any) -> Source:
 
 def plain_values(x: Any, dtype: torch.dtype | None = None) -> Tensor:
     """The real values: in `dtype`, or else in a type that holds them. A tensor stays as it is."""
-    if isinstance(x, Tensor):
+    if is_plain(x):
         return x
     if isinstance(x, MXTensor):
         is_exact = x.dtype == torch.bfloat16 and x.scale == "e8m0"

@@ -75,9 +75,9 @@ class _Overlay:
 
     def _supply(self, name: str, fill: Callable[[ModuleType], None]) -> ModuleSpec:
         def record_and_fill(module: ModuleType) -> None:
-            fill(module)
             if name not in self.supplied:
                 self.supplied.append(name)
+            fill(module)
 
         return importing.supplied_spec(name, record_and_fill)
 
@@ -86,6 +86,8 @@ class _Overlay:
         if module.__name__ == "msamp":
             methods = msamp.TENSOR_METHODS.items()
             self.tensor_methods = [Supplied(torch.Tensor, *method) for method in methods]
+            for child in ("common.dtype", "common.tensor", "nn", "optim", "te"):
+                importlib.import_module(f"msamp.{child}")  # As MS-AMP's own __init__ does.
 
     def _fill_old_tex(self, module: ModuleType) -> None:
         self.try_importing_te()
@@ -119,12 +121,16 @@ class _Overlay:
         self.te_failure = None
         self.te_major = 1 if hasattr(sys.modules.get(CPP_EXTENSIONS), "cast_to_fp8") else 2
         for each in PATCHES:
-            name = OLD_TEX if each.module == TEX and TEX not in sys.modules else each.module
+            names = (
+                (OLD_TEX,)
+                if each.module == TEX and TEX not in sys.modules
+                else each.module.split("|")
+            )
+            modules = [sys.modules[name] for name in names if name in sys.modules]
             try:
-                module = importlib.import_module(name)
-                self.outcomes[each.target] = patch.apply(each, module, self.te_major)
-            except ImportError:
-                self.outcomes[each.target] = "this TE release has no such module"
+                if not modules:
+                    raise patch.NotApplicable("this TE release has no such module")
+                self.outcomes[each.target] = patch.apply(each, modules[0], self.te_major)
             except patch.NotApplicable as reason:
                 self.outcomes[each.target] = str(reason)
 

@@ -11,7 +11,7 @@ import wrapt
 
 @dataclass(frozen=True)
 class Patch:
-    module: str
+    module: str  # Where TE moved the name, each place, newest first, joined by "|".
     name: str  # dotted, for a method
     reason: str
     # By TE's major version: from TE's function to the one that takes its place.
@@ -23,7 +23,7 @@ class Patch:
 
     @property
     def target(self) -> str:
-        return f"{self.module}.{self.name}"
+        return f"{self.module.partition('|')[0]}.{self.name}"
 
 
 class NotApplicable(Exception):

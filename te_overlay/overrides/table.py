@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+from te_overlay.overrides.modules import cpu_layers, gates, without_gpu
+from te_overlay.overrides.modules import routing as module_routing
 from te_overlay.overrides.patch import Patch
 from te_overlay.overrides.te1 import compiled, gemms, routing, wrappers
 from te_overlay.overrides.te2 import quantizers
@@ -75,4 +77,63 @@ _TE2_PATCHES = (
     ),
 )
 
-PATCHES = _TE1_PATCHES + _TE2_PATCHES
+
+def _in_every_release(reason: str, *rows: tuple[str, str, Any]) -> tuple[Patch, ...]:
+    return tuple(
+        Patch(
+            "|".join(f"{TE_PYTORCH}.{place}" for place in places.split("|")),
+            name,
+            reason,
+            {1: wrap, 2: wrap},
+        )
+        for places, name, wrap in rows
+    )
+
+
+_STATE, _BASE = "quantization|fp8", "TransformerEngineBaseModule"
+
+_MODULE_PATCHES = (
+    *_in_every_release(
+        "takes any shape, device and recipe, and ScalingTensors",
+        ("module.linear", "Linear.forward", module_routing.wrap_forward),
+        ("module.layernorm_linear", "LayerNormLinear.forward", module_routing.wrap_forward),
+        ("module.layernorm_mlp", "LayerNormMLP.forward", module_routing.wrap_forward),
+    ),
+    *_in_every_release(
+        "lets in the recipes that are emulated",
+        (_STATE, "check_recipe_support", gates.wrap_check_recipe_support),
+        (_STATE, "FP8GlobalStateManager.autocast_enter", gates.wrap_autocast_enter),
+        (_STATE, "FP8GlobalStateManager.fp8_autocast_enter", gates.wrap_autocast_enter),
+    ),
+    *_in_every_release(
+        "keeps other modules out of emulated recipes",
+        ("module.base", f"{_BASE}.prepare_forward", gates.wrap_prepare_forward),
+        ("ops.fuser", "OperationFuser.__call__", gates.wrap_fuser_call),
+    ),
+    *_in_every_release(
+        "takes CPU tensors",
+        ("module.layernorm", "LayerNorm.forward", cpu_layers.wrap_norm),
+        ("module.rmsnorm", "RMSNorm.forward", cpu_layers.wrap_norm),
+        ("attention", "DotProductAttention.forward", cpu_layers.wrap_attention),
+        ("attention.rope|attention", "apply_rotary_pos_emb", cpu_layers.wrap_rotary_embedding),
+    ),
+    *_in_every_release(
+        _NO_GPU := "works on a machine with no GPU",
+        ("utils", "get_device_compute_capability", without_gpu.wrap_returning((0, 0))),
+        ("distributed", "_get_cuda_rng_state", without_gpu.wrap_returning(None)),
+        ("distributed", "_set_cuda_rng_state", without_gpu.wrap_returning(None)),
+        (_STATE, "FP8GlobalStateManager.fp8_graph_capturing", without_gpu.wrap_returning(False)),
+        ("module.base", f"{_BASE}.__init__", without_gpu.wrap_skipping_cuda_calls),
+        ("module.base", f"{_BASE}.get_extra_state", without_gpu.wrap_skipping_cuda_calls),
+        ("module.base", f"{_BASE}.set_extra_state", without_gpu.wrap_skipping_cuda_calls),
+        ("module.base", f"{_BASE}.init_fp8_meta_tensors", without_gpu.wrap_init_meta_tensors),
+    ),
+    Patch(
+        TEX,
+        "fused_amax_and_scale_update_after_reduction",
+        _NO_GPU,
+        dict.fromkeys((1, 2), without_gpu.wrap_scale_update),
+    ),
+)
+
+PATCHES = _TE1_PATCHES + _TE2_PATCHES + _MODULE_PATCHES

@@ -2,6 +2,7 @@
 // arguments that it has checked. Nothing here or in the back ends knows torch's tensors.
 #pragma once
 
+#include "adam.h"
 #include "block_tasks.h"
 #include "tensor_scale.h"
 
@@ -57,6 +58,9 @@ struct Dequantize {
 };
 void run(const Dequantize&, Stream);
 
+// After AdamScalesTask has run for each of its tensors.
+void run(const Adam&, Stream);
+
 // Calls task(0) ... task(count - 1), in any order.
 template <class Task>
 void run_each(const Task&, int64_t count, Stream);
@@ -69,6 +73,7 @@ void run_each(const Task&, int64_t count, Stream);
   template void run_each(const DecodeElementsTask&, int64_t, Stream); \
   template void run_each(const ZeroPaddingTask&, int64_t, Stream);    \
   template void run_each(const DecodeScalesTask&, int64_t, Stream);   \
-  template void run_each(const RepackTask&, int64_t, Stream);
+  template void run_each(const RepackTask&, int64_t, Stream);         \
+  template void run_each(const AdamScalesTask&, int64_t, Stream);
 
 }  // namespace te_overlay

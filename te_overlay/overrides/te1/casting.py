@@ -6,6 +6,7 @@ import torch
 
 from te_overlay import formats, mx
 from te_overlay.kernels import casts, ops
+from te_overlay.mx.operands import is_plain, plain_values
 from te_overlay.overrides.te1 import mx_buffers
 from te_overlay.overrides.te1.types import format_of_te, fp8_format_of_te
 from te_overlay.scaling import Dtypes, ScalingMeta, ScalingTensor
@@ -40,7 +41,7 @@ def cast(
         inp = inp.dequantize(torch.float32)
         if slots.scale is None:
             inp = ScalingTensor(inp, ScalingMeta(Dtypes.kfloat32, device=inp.device))
-    if isinstance(inp, torch.Tensor):
+    if is_plain(inp):
         values, route = inp, _cast_plain
     elif is_scaling_tensor(inp):
         values, route = inp.value, _cast_scaled
@@ -147,5 +148,4 @@ def _rebind(buffer: torch.Tensor, codes: Any) -> None:
 
 
 def bias_gradient(grad_output: Any) -> torch.Tensor:
-    values = grad_output if isinstance(grad_output, torch.Tensor) else grad_output.float()
-    return values.detach().sum(0)
+    return plain_values(grad_output).detach().sum(0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_overlay import mx
 from te_overlay.kernels import casts, ops
+from te_overlay.mx.operands import is_plain
 from te_overlay.overrides.te1.casting import NEW, Slots, bias_gradient, cast
 from te_overlay.overrides.te1.types import format_of_te, fp8_format_of_te
 from te_overlay.scaling.dtypes import format_of
@@ -148,7 +149,7 @@ def cast_from_fp8(
     """A ScalingTensor or an MXTensor is decoded with its own scales."""
     if isinstance(input, mx.MXTensor):
         return input.dequantize(format_of_te(otype).dtype)
-    if not isinstance(input, Tensor):
+    if not is_plain(input):
         input, scale_inv, scale_inv_offset = _codes(input, itype), input.meta.scale_inv, 0
     if scale_inv is None:
         raise ValueError("cast_from_fp8 needs scale_inv, or a meta that holds it")
@@ -169,7 +170,7 @@ def fp8_transpose_noalloc_noop(input: Any, output: Tensor, noop: Scalar, otype: 
 
 
 def _codes(input: Any, dtype: Any) -> Tensor:
-    if isinstance(input, Tensor):
+    if is_plain(input):
         return input
     if not is_scaling_tensor(input):
         raise TypeError(f"expected FP8 codes or a ScalingTensor, not {type(input).__name__}")

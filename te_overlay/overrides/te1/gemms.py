@@ -10,7 +10,7 @@ from torch import Tensor
 
 from te_overlay import formats, mx
 from te_overlay.kernels import ops
-from te_overlay.mx.operands import Source, plain_values, shape_of
+from te_overlay.mx.operands import Source, is_plain, plain_values, shape_of
 from te_overlay.overrides.te1.types import format_of_te, index_of
 from te_overlay.padding import targets
 
@@ -23,7 +23,7 @@ def _given(tensor: Tensor | None) -> Tensor | None:
 def _operand(x: Any, scale_inv: Tensor | None, dtype: Any, name: str, transpose: bool) -> Any:
     if len(shape_of(x)) != 2:
         raise ValueError(f"{name} must be a matrix, not of shape {tuple(shape_of(x))}")
-    if not isinstance(x, Tensor):  # It has scales of its own.
+    if not is_plain(x):  # It has scales of its own.
         return x.t() if transpose else x
     format, values = format_of_te(dtype), x.detach().t() if transpose else x.detach()
     if x.dtype != format.dtype and not (format.bits == 8 and x.dtype in (torch.uint8, torch.int8)):
@@ -189,7 +189,7 @@ def route(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..
     )
 
     def te_takes(a: Any, b: Any) -> bool:
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.is_cuda):
+        if not (is_plain(a) and is_plain(b) and a.is_cuda):
             return False
         if a.itemsize > 1:
             return not is_wrapper

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from te_overlay.mx.operands import is_plain
+
 Function = Callable[..., Any]
 
 _BUFFER_NAMES = {"out", "output", "cast_out", "transpose_out", "input_cast", "input_transpose"}
@@ -40,8 +42,8 @@ def _route(
     first, positions = names[0], slice(start, start + len(buffer_names))
 
     def routed(*args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(first)
-        if not (isinstance(x, Tensor) and x.is_cuda and x.is_contiguous()):
+        x: Any = args[0] if args else kwargs.get(first)
+        if not ((type(x) is Tensor or is_plain(x)) and x.is_cuda and x.is_contiguous()):
             return ours(*args, **kwargs)
         count = x.numel()
         if transposes and (
@@ -70,14 +72,16 @@ def _route_lists(te: Function, ours: Function) -> Function:
     def routed(*args: Any, **kwargs: Any) -> Any:
         inputs = args[0] if args else kwargs.get("input_list", ())
         lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-        is_plain = all(map(_te_reads, lists)) and all(x.ndim == 2 for x in inputs)
-        return (te if is_plain else ours)(*args, **kwargs)
+        is_usual = all(map(_te_reads, lists)) and all(x.ndim == 2 for x in inputs)
+        return (te if is_usual else ours)(*args, **kwargs)
 
     return routed
 
 
 def _te_reads(entries: Sequence[Any]) -> bool:
     return all(
-        x.is_cuda and x.is_contiguous() if isinstance(x, Tensor) else hasattr(x, "__index__")
+        is_plain(x) and x.is_cuda and x.is_contiguous()
+        if isinstance(x, Tensor)
+        else hasattr(x, "__index__")
         for x in entries
     )

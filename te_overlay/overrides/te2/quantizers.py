@@ -52,7 +52,7 @@ def wrap_quantize(te_quantize: Function) -> Function:
             if reason is not None:
                 emulation.announce("MXFP8 quantization", reason)
                 return _quantize_mxfp8(tensor, quantizer, output, noop)
-        if not isinstance(tensor, Tensor):
+        if not operands.is_plain(tensor):
             needs_bfloat16 = getattr(quantizer, "with_rht", False)
             tensor = operands.plain_values(tensor, torch.bfloat16 if needs_bfloat16 else None)
         if tensor.is_cuda or quantizer is None:

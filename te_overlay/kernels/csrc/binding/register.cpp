@@ -2,6 +2,7 @@
 // The schemas are in ops.py, so that they exist before anything is built.
 #include <torch/library.h>
 
+#include "adam.h"
 #include "casts.h"
 #include "mx.h"
 #include "swizzle.h"
@@ -19,6 +20,7 @@ static void register_operators(torch::Library& library) {
   library.impl("mx_dequantize", TORCH_FN(mx_dequantize));
   library.impl("mx_decode_scales", TORCH_FN(mx_decode_scales));
   library.impl("mx_repack", TORCH_FN(mx_repack));
+  library.impl("adam_step", TORCH_FN(adam_step));
   library.impl("swizzle", TORCH_FN(swizzle));
   library.impl("unswizzle", TORCH_FN(unswizzle));
 }

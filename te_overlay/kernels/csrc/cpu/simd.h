@@ -179,6 +179,16 @@ HOST_DEVICE void transpose(Bytes (&vectors)[Count]) {
   }
 }
 
+inline Floats square_root(Floats value) {
+#if defined(__AVX2__)
+  return _mm256_sqrt_ps(value);
+#elif defined(__SSE2__)
+  return _mm_sqrt_ps(value);
+#else
+  return Floats(vsqrtq_f32(float32x4_t(value)));
+#endif
+}
+
 inline int32_t largest_lane(Ints lanes) {
   int32_t largest = lanes[0];
   for (int i = 1; i < kLanes; ++i) largest = at_least(lanes[i], largest);

@@ -1,0 +1,1 @@
+"""Training with quantized GEMMs, scaled weights and low-bit optimizer states."""
