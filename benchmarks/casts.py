@@ -1,6 +1,5 @@
 """FP8 casts through TE 1.x's calls, and the scale swizzle: python -m benchmarks.casts"""
 
-import timeit
 from unittest import mock
 
 import torch
@@ -10,7 +9,7 @@ import te_overlay.standalone  # isort: split
 import transformer_engine.pytorch.cpp_extensions as texcpp
 import transformer_engine_extensions as tex
 
-from benchmarks.harness import Table, eager_and_compiled, parse_arguments
+from benchmarks.harness import Table, eager_and_compiled, microseconds, parse_arguments
 from te_overlay import Dtypes, mx
 from te_overlay.overrides.te1 import compiled, routing
 
@@ -130,11 +129,8 @@ def pass_through_microseconds():
     x = torch.ones(16, 16)
     arguments = (x, None, None, None, x.byte(), x.byte(), E4M3)
     with mock.patch.object(torch.Tensor, "is_cuda", torch.Tensor.is_cpu):
-        bare, routed = (
-            min(timeit.repeat(lambda f=f: f(*arguments), number=10_000, repeat=20)) * 100
-            for f in (te, routing.route(te, compiled.fused_cast_transpose))
-        )
-    return routed - bare
+        routed = routing.route(te, compiled.fused_cast_transpose)
+        return microseconds(routed, *arguments) - microseconds(te, *arguments)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import functools
 import platform
 import statistics
 import time
+import timeit
 import warnings
 from pathlib import Path
 
@@ -68,11 +69,17 @@ def medians(functions, device):
     for _ in range(ROUNDS):
         for name, function in functions.items():
             deadline = time.perf_counter() + SECONDS_PER_ROUND
-            function()
+            if not times[name] or times[name][-1] < SECONDS_PER_ROUND:
+                function()  # Warms the caches that the others have filled.
             times[name].append(_time_once(function, device))
             while time.perf_counter() < deadline:
                 times[name].append(_time_once(function, device))
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def microseconds(function, *arguments):
+    """For a call that is too short to time by itself."""
+    return min(timeit.repeat(lambda: function(*arguments), number=10_000, repeat=20)) * 100
 
 
 def duration(seconds):

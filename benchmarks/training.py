@@ -4,19 +4,21 @@ The TE rows need a real Transformer Engine 2.x.
 """
 
 import importlib.util
-import timeit
 from unittest import mock
 
 import torch
 from torch import nn
 
 import te_overlay
-from benchmarks.harness import Table, eager_and_compiled, parse_arguments
-from benchmarks.matmul import close
+from benchmarks.harness import Table, microseconds, parse_arguments
 
 
 def anything(*results):
     return True
+
+
+def within_fp8_error(ours, theirs):
+    return (ours - theirs).float().norm() < 0.06 * theirs.float().norm()
 
 
 def adam(table, count, shape):
@@ -46,17 +48,24 @@ def adam(table, count, shape):
     )
 
 
-def torchao_layer(x, weight, upstream):
+def torchao_layer(x, weight, upstream, compiled):
     """torchao's emulation of the three GEMMs: each operand to MXFP8 and back."""
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_dtype, to_mx
 
-    def rounded(matrix):
-        kind = torch.float8_e4m3fn
-        scales, codes = to_mx(matrix.contiguous(), kind, 32, ScaleCalculationMode.RCEIL)
-        return to_dtype(codes, scales.view(torch.uint8), kind, 32, matrix.dtype)
+    kind = torch.float8_e4m3fn
+    wrap = torch.compile if compiled else lambda function: function
 
-    pairs = [(x, weight), (upstream, weight.t()), (upstream.t(), x.t())]
-    return [rounded(a) @ rounded(b).t() for a, b in pairs]
+    # In two steps, because torch.compile cannot keep E8M0 scales inside one CPU graph.
+    @wrap
+    def quantize(matrix):
+        return to_mx(matrix.contiguous(), kind, 32, ScaleCalculationMode.RCEIL)
+
+    def rounded(matrix):
+        scales, codes = quantize(matrix)
+        return decode(codes, scales.view(torch.uint8), kind, 32, matrix.dtype)
+
+    decode, pairs = wrap(to_dtype), [(x, weight), (upstream, weight.t()), (upstream.t(), x.t())]
+    return lambda: [rounded(a) @ rounded(b).t() for a, b in pairs]
 
 
 def te_layers(table, tokens, features):
@@ -85,18 +94,28 @@ def te_layers(table, tokens, features):
         return run, (x.detach(), layer.weight.detach(), upstream)
 
     shape, (emulated, operands) = (tokens, features), job(tokens, recipe.MXFP8BlockScaling())
-    peers = lambda: {"unquantized": job(tokens)[0]}  # noqa: E731
-    table.row("te.Linear, MXFP8", shape, emulated, peers, agree=anything)
-    peers = lambda: eager_and_compiled("torchao", torchao_layer, *operands)  # noqa: E731
-    table.row("te.Linear, MXFP8", shape, emulated, peers, agree=lambda a, b: all(map(close, a, b)))
+
+    def peers():
+        theirs = {
+            f"torchao {how}": torchao_layer(*operands, how == "compiled")
+            for how in ("eager", "compiled")
+        }
+        return {"unquantized": job(tokens)[0], **theirs}
+
+    table.row(
+        "te.Linear, MXFP8",
+        shape,
+        emulated,
+        peers,
+        agree=lambda a, b: all(map(within_fp8_error, a, b)),
+    )
     if table.device != "cpu":
-        delayed = recipe.DelayedScaling()
-        peers = lambda: {"aligned": job(tokens, delayed)[0]}  # noqa: E731
+        padded, aligned = (job(rows, recipe.DelayedScaling())[0] for rows in (tokens - 1, tokens))
         table.row(
-            "te.Linear, padded tokens",
-            (tokens - 1, features),
-            job(tokens - 1, delayed)[0],
-            peers,
+            "te.Linear, one token short",
+            shape,
+            padded,
+            lambda: {"aligned": aligned},
             agree=anything,
         )
 
@@ -111,13 +130,13 @@ def module_pass_through_microseconds():
         pass
 
     layer, x = te.Linear(64, 64, device="cpu"), torch.ones(64, 64)
-    with te.fp8_autocast(), mock.patch.object(torch.Tensor, "is_cuda", torch.Tensor.is_cpu):
-        with mock.patch.dict(host.host()._refusals, {type(host.host().recipe()): None}):
-            functions = (bare, routing.wrap_forward(bare), gates.wrap_prepare_forward(bare))
-            times = [
-                min(timeit.repeat(lambda f=f: f(layer, x), number=10_000, repeat=20)) * 100
-                for f in functions
-            ]
+    functions = (bare, routing.wrap_forward(bare), gates.wrap_prepare_forward(bare))
+    with (
+        te.fp8_autocast(),
+        mock.patch.object(torch.Tensor, "is_cuda", torch.Tensor.is_cpu),
+        mock.patch.object(host.host(), "emulates", False),
+    ):
+        times = [microseconds(function, layer, x) for function in functions]
     return times[1] + times[2] - 2 * times[0]
 
 
@@ -129,6 +148,5 @@ if __name__ == "__main__":
     if importlib.util.find_spec("transformer_engine"):
         for shape in arguments.shapes:
             te_layers(table, *shape)
-        print(
-            f"\nA module call that passes through takes {module_pass_through_microseconds():.2f} µs longer."
-        )
+        added = module_pass_through_microseconds()
+        print(f"\nA module call that passes through to TE takes {added:.2f} µs longer.")

@@ -82,6 +82,12 @@ for step in range(6):
     assert torch.equal(model[0].weight, before) == (step == 3)
     assert_replicas_agree(model.parameters())
 
+# Collectives that a program calls itself write to the scaled tensors, not to copies.
+model, _ = make()
+model(torch.ones(1, 9)).sum().backward()
+dist.broadcast(model[0].weight.data, 0), dist.all_reduce(model[0].weight.grad)
+assert_replicas_agree([model[0].weight, model[0].weight.grad])
+
 # Nothing but converted weights; and a converted model inside a larger one.
 for wrap, bias in ((lambda m: m, False), (nn.Sequential, True)):
     model, optimizer = make(bias)

@@ -183,6 +183,9 @@ def _on_real_values(func: Any, args: Any, kwargs: Any) -> Any:
     names = [argument.name for argument in func._schema.arguments]
     given = dict(zip(names, args, strict=False)) | kwargs
     written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    # A collective writes to its first argument, though its schema does not say so.
+    is_collective = func.namespace == "c10d"
+    written += names[:1] if is_collective else []
     targets = _pytree.tree_leaves([given.get(name) for name in written])
     # Writes happen in float32, which holds more than the dtype that is shown.
     wholes = {
@@ -197,6 +200,8 @@ def _on_real_values(func: Any, args: Any, kwargs: Any) -> Any:
 
     plain_args, plain_kwargs = _pytree.tree_map_only(ScaledTensor, decoded, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
+    if is_collective and wholes:
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for target, whole in wholes.values():
         target._store(whole)
     if wholes and isinstance(result, Tensor):

@@ -43,6 +43,7 @@ def wrap_autocast_enter(te_classmethod: Any) -> Function:
         emulation.announce(kind_of(recipe), reason)
         te_enter(False, calibrating, recipe, *args, **kwargs)  # It checks only what is enabled.
         te.set_flag(ENABLED, True)
+        te.emulates = True
 
     return autocast_enter
 
@@ -59,15 +60,11 @@ def _refuse_if_emulating(what: str, is_harmless: Callable[[Any], bool]) -> None:
 
 def wrap_prepare_forward(te_prepare: Function) -> Function:
     """Every module calls this on its way to TE's kernels. Our own route never does."""
-    is_enabled, refusal, recipe = (
-        host().manager.is_fp8_enabled,
-        host().refusal,
-        host().manager.get_fp8_recipe,
-    )
+    te = host()
 
     @functools.wraps(te_prepare)
     def prepare_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_enabled() and refusal(recipe()):
+        if te.emulates:
             # Attention is not quantized unless the recipe asks for it.
             is_attention = hasattr(self, "unfused_attention")
             _refuse_if_emulating(

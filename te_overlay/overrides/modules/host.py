@@ -22,16 +22,17 @@ class Host:
         self.base: Any = importlib.import_module("transformer_engine.pytorch.module.base")
         self.manager = self.base.FP8GlobalStateManager
         self.is_te1 = hasattr(self.manager, "fp8_autocast_enter")
-        self._refusals: dict[type, str | None] = {}
+        self.refusals: dict[type, str | None] = {}
+        self.emulates = False  # Whether an emulated recipe has ever been entered.
 
     def refusal(self, recipe: Any) -> str | None:
         """Why TE cannot run a recipe that we can. None if it can, or if we cannot either."""
-        if type(recipe) not in self._refusals:
+        if type(recipe) not in self.refusals:
             gate = _GATES.get(kind_of(recipe))
             is_open, reason = getattr(self.manager, gate)() if gate else (True, "")
             reason = reason if torch.cuda.is_available() else "there is no GPU"
-            self._refusals[type(recipe)] = None if is_open else reason
-        return self._refusals[type(recipe)]
+            self.refusals[type(recipe)] = None if is_open else reason
+        return self.refusals[type(recipe)]
 
     def recipe(self) -> Any:
         """The recipe in force, or None."""

@@ -44,8 +44,8 @@ def wrap_forward(te_forward: Function) -> Function:
                 width = columns if name != "fc2_weight" else rows
             else:
                 if is_enabled():
-                    is_usual = not (sizes | count // width) % _ALWAYS_ALIGNED and not refusal(
-                        get_recipe()
+                    is_usual = not (sizes | count // width) % _ALWAYS_ALIGNED and not (
+                        te.emulates and refusal(get_recipe())
                     )
                 else:
                     is_usual = not self.fp8
