@@ -1,10 +1,10 @@
 // Adam on scaled, low-bit weights and states. F is a scalar or a SIMD vector.
 //
 // A tensor's new scale must be known before its new values are, so it comes from a bound on them.
-// The pass measures the real amax, which keeps the bounds from compounding.
+// The pass measures the real amax, which keeps the bounds from compounding. The scales are folded
+// into Adam's constants, so the arithmetic runs on stored values. E4M3 travels inside float16.
 #pragma once
 
-#include "stochastic.h"
 #include "tensor_scale.h"
 
 namespace te_overlay {
@@ -27,8 +27,13 @@ struct ScaledBuffer {
 
 enum AdamPart { kWeight, kMomentum, kVariance, kAdamParts };
 
+// One tensor's step, in the units of its stored values. See `adam_update`.
 struct AdamScales {
-  float decode[kAdamParts], encode[kAdamParts], gradient;
+  float gradient, l2;
+  float keep_momentum, add_momentum, keep_variance, add_variance;
+  float epsilon, largest_update, keep_weight, step;
+  float least_variance;
+  float to_real[kAdamParts];
 };
 
 // The weight is float16. The states are E4M3 and float16, or both float32.
@@ -72,59 +77,115 @@ struct AdamScalesTask {
   HOST_DEVICE void operator()(int64_t index) const {
     const AdamSettings& s = job.settings;
     const AdamTensor& tensor = job.tensors[index];
-    AdamScales& scales = job.scales[index];
-    // FP8 saturates, so only the amax remembers an infinity. It must reach the weights as NaN.
-    const float recorded = *tensor.gradient.amax, unscale = *tensor.gradient.scale_inv;
-    scales.gradient = is_finite(recorded) ? unscale * s.gradient_sign : as_float(kNaNBits);
-
-    const float weight = *tensor.parts[kWeight].amax;
+    const float recorded = *tensor.gradient.amax, weight = *tensor.parts[kWeight].amax;
     const float gradient = recorded * 1.125f + fabsf(s.l2) * weight;  // FP8 may have rounded up.
-    rescale(kWeight, weight * fabsf(s.weight_factor) + s.step_size * s.largest_update, index);
-    rescale(kMomentum, s.beta1 * *tensor.parts[kMomentum].amax + s.one_minus_beta1 * gradient,
-            index);
-    rescale(kVariance,
-            s.beta2 * *tensor.parts[kVariance].amax + s.one_minus_beta2 * gradient * gradient,
-            index);
+    const float bounds[] = {
+        weight * fabsf(s.weight_factor) + s.step_size * s.largest_update,
+        s.beta1 * *tensor.parts[kMomentum].amax + s.one_minus_beta1 * gradient,
+        s.beta2 * *tensor.parts[kVariance].amax + s.one_minus_beta2 * gradient * gradient};
+
+    AdamScales& k = job.scales[index];
+    float from_old[kAdamParts], to_new[kAdamParts];
+    for (int part = 0; part < kAdamParts; ++part) {
+      const ScaledBuffer& buffer = tensor.parts[part];
+      // Half of float16's range is left free, for what a bound misses by rounding.
+      const float limit = part == kMomentum ? 448.0f : 32768.0f;
+      const bool is_scaled = part == kWeight || job.low_bit_states;
+      const float scale = is_scaled ? power_of_two_scale(bounds[part], limit, 0, 1.0f) : 1.0f;
+      const float unit = unit_of(part == kMomentum && job.low_bit_states);
+      from_old[part] = *buffer.scale_inv * unit, to_new[part] = scale / unit;
+      k.to_real[part] = 1.0f / to_new[part];
+      *buffer.scale_inv = 1.0f / scale, *buffer.amax = 0.0f;
+    }
+
+    // FP8 saturates, so only the amax remembers an infinity. It must reach the weights as NaN.
+    k.gradient =
+        *tensor.gradient.scale_inv * unit_of(is_fp8(job.gradient_format)) * s.gradient_sign;
+    k.gradient = is_finite(recorded) ? k.gradient : as_float(kQuietNaN);
+    k.l2 = from_old[kWeight] * s.l2;
+    k.keep_momentum = from_old[kMomentum] * to_new[kMomentum] * s.beta1;
+    k.add_momentum = to_new[kMomentum] * s.one_minus_beta1;
+    k.keep_variance = from_old[kVariance] * to_new[kVariance] * s.beta2;
+    k.add_variance = to_new[kVariance] * s.one_minus_beta2;
+    const float root = sqrtf(to_new[kVariance]), update_to_real = root / to_new[kMomentum];
+    k.epsilon = s.epsilon * root;
+    k.largest_update = s.largest_update / update_to_real;
+    k.keep_weight = from_old[kWeight] * to_new[kWeight] * s.weight_factor;
+    k.step = -s.step_size * to_new[kWeight] * update_to_real;
+    k.least_variance = bounds[kVariance] > 0.0f ? power_of_two(-24) : 0.0f;
   }
 
  private:
-  HOST_DEVICE void rescale(AdamPart part, float bound, int64_t index) const {
-    const ScaledBuffer& buffer = job.tensors[index].parts[part];
-    // Half of float16's range is left free, because it overflows where E4M3 saturates.
-    const float limit = part == kMomentum ? 448.0f : 32768.0f;
-    const bool is_scaled = part == kWeight || job.low_bit_states;
-    const float scale = is_scaled ? power_of_two_scale(bound, limit, 0, 1.0f) : 1.0f;
-    job.scales[index].decode[part] = *buffer.scale_inv;
-    job.scales[index].encode[part] = scale;
-    *buffer.scale_inv = 1.0f / scale;
-    *buffer.amax = 0.0f;
+  static constexpr int32_t kQuietNaN = 0x7FC00000;
+
+  static HOST_DEVICE float unit_of(bool is_e4m3) {
+    return is_e4m3 ? half_to_element<Format::kE4M3>() : 1.0f;
   }
 };
 
-// From stored values to the next stored values, which their formats hold exactly.
-// Rounding is stochastic, or updates below half a step of the format would vanish.
-template <bool LowBit, class F, class Sqrt>
+// Rounding is stochastic, or updates below half a step of a format would vanish. Each step has a
+// well-mixed seed, so an element's noise is uniform, and independent between steps. Between
+// elements, adding the golden ratio spreads it, at a tenth of a hash's cost.
+constexpr uint32_t kNoiseStep = 0x9E3779B1;
+constexpr uint16_t kWordNoiseStep = 0x9E37;
+
+HOST_DEVICE uint32_t first_noise(uint64_t seed, int64_t position) {
+  return static_cast<uint32_t>(seed) + static_cast<uint32_t>(position) * kNoiseStep;
+}
+
+HOST_DEVICE uint16_t first_word_noise(uint64_t seed, int64_t position) {
+  return static_cast<uint16_t>((seed >> 32) + position * kWordNoiseStep);
+}
+
+// The weight and a low-bit variance come out as values that float16 holds.
+template <bool LowBit, class F>
 HOST_DEVICE void adam_update(F& weight, F& momentum, F& variance, F gradient, UnsignedLike<F> noise,
-                             const AdamSettings& s, const AdamScales& scales, Sqrt sqrt) {
-  const F old_weight = weight * scales.decode[kWeight];
-  const F g = gradient * scales.gradient + old_weight * s.l2;
-  const F m = momentum * scales.decode[kMomentum] * s.beta1 + g * s.one_minus_beta1;
-  const F v = variance * scales.decode[kVariance] * s.beta2 + g * g * s.one_minus_beta2;
-  // The states' rounding errors are independent, so one can underflow before the other.
-  const F root = sqrt(v) + s.epsilon;
-  const F least_root = as_float(magnitude_bits(m)) * (1.0f / s.largest_update);
-  const F update = m / (least_root > root ? least_root : root);
-  weight = (old_weight * s.weight_factor - update * s.step_size) * scales.encode[kWeight];
-  weight = round_stochastically(weight, noise, minifloat(Format::kFloat16));
-  momentum = m * scales.encode[kMomentum];
-  variance = v * scales.encode[kVariance];
+                             const AdamScales& k) {
+  using I = IntLike<F>;
+  using U = UnsignedLike<F>;
+  constexpr Minifloat kHalf = minifloat(Format::kFloat16);
+  constexpr int32_t kDropped = (1 << kHalf.dropped_bits()) - 1;
+
+  const F g = multiply_add(weight, k.l2, gradient * k.gradient);
+  momentum = multiply_add(momentum, k.keep_momentum, g * k.add_momentum);
+  variance = multiply_add(g * k.add_variance, g, variance * k.keep_variance);
+  // The states' rounding errors are independent, so the quotient is held to Adam's own bound.
+  // The order of the operands keeps NaN.
+  const F quotient = momentum / (Lanes<sizeof(F)>::sqrt(variance) + k.epsilon);
+  const F update =
+      at_least(splat<F>(-k.largest_update), at_most(splat<F>(k.largest_update), quotient));
+  const I exact = as_int(multiply_add(update, k.step, weight * k.keep_weight));
+  // The maximum keeps the noise from carrying a GPU's NaN, all ones, into the sign.
+  weight =
+      as_float(at_least(bit_cast<I>(bit_cast<U>(exact) + (noise & kDropped)), exact) & ~kDropped);
+
   if constexpr (LowBit) {
-    momentum = round_stochastically(momentum, noise << 13, minifloat(Format::kE4M3));
     // A variance that became zero would forget how large its gradients were.
-    const F least = variance > 0.0f ? splat<F>(power_of_two(-24)) : F{};
-    variance = round_stochastically(least > variance ? least : variance, noise << 19 | noise >> 13,
-                                    minifloat(Format::kFloat16));
+    const F floored = at_least(splat<F>(k.least_variance), variance);
+    // Subnormals have the steps of the first binade, so they are rounded there.
+    const F lift =
+        floored < as_float(kHalf.min_normal()) ? splat<F>(as_float(kHalf.min_normal())) : F{};
+    const U dithered = bit_cast<U>(floored + lift) + (noise >> (32 - kHalf.dropped_bits()));
+    variance = as_float(bit_cast<I>(dithered) & ~kDropped) - lift;
   }
+}
+
+// For E4M3 inside float16: rounds the magnitude at random, and clears what E4M3 lacks.
+template <class Word>
+HOST_DEVICE Word round_embedded_e4m3(Word half, Word noise) {
+  return ((half & 0x7FFF) + (noise >> 9)) & 0xFF80;
+}
+
+// The inverse of `embed_in_half`. Only NaN exceeds E4M3's range.
+template <class Word>
+HOST_DEVICE Word e4m3_from_half(Word magnitude, Word signed_half) {
+  return at_most(static_cast<Word>(magnitude >> 7), uint16_t{0x7F}) | (signed_half >> 8 & 0x80);
+}
+
+// From the largest stored magnitude, as the bits of a float16 or else of a float32.
+HOST_DEVICE int32_t real_amax(int32_t bits, bool is_half, float to_real) {
+  const float largest = is_half ? decode<Format::kFloat16>(at_most(bits, 0x7FFF)) : as_float(bits);
+  return magnitude_bits(largest * to_real);
 }
 
 }  // namespace te_overlay

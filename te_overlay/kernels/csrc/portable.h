@@ -1,6 +1,7 @@
 // The vocabulary that lets one function serve a CUDA thread, a CPU scalar and a SIMD vector.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -24,6 +25,9 @@ struct Lanes<4> {
   using Float = float;
   using Int = int32_t;
   using Unsigned = uint32_t;
+
+  static HOST_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  static HOST_DEVICE float sqrt(float value) { return sqrtf(value); }
 };
 
 template <class T>
@@ -55,6 +59,12 @@ HOST_DEVICE FloatLike<I> as_float(I bits) {
 template <class T, class Scalar>
 HOST_DEVICE T splat(Scalar value) {
   return value - T{};
+}
+
+// a * b + c, rounded once on every device.
+template <class F, class Factor>
+HOST_DEVICE F multiply_add(F a, Factor b, F c) {
+  return Lanes<sizeof(F)>::fma(a, splat<F>(b), c);
 }
 
 // Both return `limit` when `value` is NaN.

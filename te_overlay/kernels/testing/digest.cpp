@@ -75,6 +75,27 @@ static void digest_mx(Buffer& input) {
   }
 }
 
+static void digest_adam(const Buffer& input) {
+  Buffer parts[4] = {input, input, input, input};
+  for (Buffer& part : parts) {
+    for (uint8_t& byte : part) byte &= 0x37;  // Finite and positive in every format.
+  }
+  float scalars[8] = {1, 2, 1, 16, 1, 2, 1, 16};
+  AdamScales scales;
+  Adam job{{0.9f, 0.99f, 0.1f, 0.01f, 1e-8f, 0.01f, 0.999f, 0, 1, 2.4f},
+           true,
+           Format::kE4M3,
+           1,
+           &scales};
+  const auto buffer = [&](int i) {
+    return ScaledBuffer{parts[i].data(), scalars + 2 * i, scalars + 2 * i + 1};
+  };
+  job.tensors[0] = {{buffer(0), buffer(1), buffer(2)}, buffer(3), kRows * kColumns + 1, 12345};
+  run_each(AdamScalesTask{job}, 1, nullptr);
+  run(job, nullptr);
+  for (int i = 0; i < 3; ++i) print_hash("adam", parts[i]), printf("amax %a\n", scalars[2 * i + 1]);
+}
+
 int main() {
   Buffer input(kRows * kColumns * 4);
   std::mt19937 random;
@@ -82,4 +103,5 @@ int main() {
   digest_casts(input);
   digest_swizzles(input);
   digest_mx(input);
+  digest_adam(input);
 }

@@ -40,6 +40,10 @@ inline AdamSettings adam_settings(int64_t step, double lr, double beta1, double 
           narrow(largest)};
 }
 
+inline uint64_t mixed_seed(uint64_t seed) {
+  return uint64_t{noise_at(uint32_t{1}, seed)} << 32 | noise_at(uint32_t{0xDEADBEEF}, seed * 3);
+}
+
 inline void adam_step(at::TensorList states, at::TensorList gradients, at::IntArrayRef seeds,
                       int64_t step, double lr, double beta1, double beta2, double eps,
                       double weight_decay, bool decoupled, bool maximize) {
@@ -63,7 +67,7 @@ inline void adam_step(at::TensorList states, at::TensorList gradients, at::IntAr
                    scaled_buffer(call, own + 6, "a second moment", variance, shape)},
                   scaled_buffer(call, &gradients[3 * i], "a gradient", job.gradient_format, shape),
                   own[0].numel(),
-                  static_cast<uint64_t>(seeds[i]) * 0x9E3779B97F4A7C15};
+                  mixed_seed(seeds[i])};
   }
   job.scales = call.scratch<AdamScales[Adam::kMaxTensors]>()[0];
   for (int64_t first = 0; first < count; first += Adam::kMaxTensors) {

@@ -7,100 +7,137 @@ namespace te_overlay {
 namespace {
 
 constexpr int64_t kRun = 1 << 13;
+constexpr int kPair = 2 * kLanes;  // Two vectors of floats fill one of 16-bit words.
+
+template <class T>
+HOST_DEVICE void load_pair(const T* from, Floats* two) {
+  if constexpr (sizeof(T) == 1) {
+    widen_halves(embed_in_half<Format::kE4M3>(load_bytes_as_words(from)), two);
+  } else {
+    for (int i = 0; i < 2; ++i) {
+      const T* at = from + i * kLanes;
+      two[i] = sizeof(T) == 2 ? widen_half(load<HalfWords>(at)) : load<Floats>(at);
+    }
+  }
+}
+
+// The largest magnitude that was stored: in `words` as float16, or in `floats`.
+struct Largest {
+  Words words = {};
+  Ints floats = {};
+
+  int32_t bits() const {
+    int32_t largest = largest_lane(floats);
+    for (int i = 0; i < kPair; ++i) largest = at_least(int32_t{words[i]}, largest);
+    return largest;
+  }
+};
+
+template <class T>
+HOST_DEVICE void store_pair(T* to, const Floats* two, Words noise, Largest& largest) {
+  if constexpr (sizeof(T) == 4) {
+    for (int i = 0; i < 2; ++i) {
+      store(to + i * kLanes, two[i]);
+      largest.floats = at_least(magnitude_bits(two[i]), largest.floats);
+    }
+  } else {
+    const Words halves = narrow_to_halves(two[0], two[1]);
+    const Words magnitudes = sizeof(T) == 1 ? round_embedded_e4m3(halves, noise) : halves & 0x7FFF;
+    largest.words = at_least(magnitudes, largest.words);
+    if constexpr (sizeof(T) == 1) store_words_as_bytes(to, e4m3_from_half(magnitudes, halves));
+    if constexpr (sizeof(T) == 2) store(to, halves);
+  }
+}
+
+template <class M, class V, class G>
+__attribute__((noinline)) void step_pairs(uint16_t* weight, M* momentum, V* variance,
+                                          const G* gradient, int64_t first, int64_t count,
+                                          uint64_t seed, const AdamScales scales, Largest* amax) {
+  UnsignedLike<Floats> noise;
+  Words word_noise;
+  for (int i = 0; i < kLanes; ++i) noise[i] = first_noise(seed, first + i);
+  for (int i = 0; i < kPair; ++i) word_noise[i] = first_word_noise(seed, first + i);
+  Largest of_weight = amax[kWeight], of_momentum = amax[kMomentum], of_variance = amax[kVariance];
+  for (int64_t at = 0; at < count; at += kPair) {
+    Floats w[2], m[2], v[2], g[2];
+    load_pair(weight + at, w), load_pair(momentum + at, m);
+    load_pair(variance + at, v), load_pair(gradient + at, g);
+#pragma GCC unroll 2
+    for (int i = 0; i < 2; ++i, noise += kLanes * kNoiseStep) {
+      adam_update<sizeof(M) == 1>(w[i], m[i], v[i], g[i], noise, scales);
+    }
+    store_pair(weight + at, w, word_noise, of_weight);
+    store_pair(momentum + at, m, word_noise, of_momentum);
+    store_pair(variance + at, v, word_noise, of_variance);
+    word_noise += static_cast<uint16_t>(kPair * kWordNoiseStep);
+  }
+  amax[kWeight] = of_weight, amax[kMomentum] = of_momentum, amax[kVariance] = of_variance;
+}
+
+// The end of a tensor, completed with zeros.
+template <class T>
+struct Tail {
+  Tail(T* real, int64_t count) : real(real), count(count) {
+    memcpy(padded, real, count * sizeof(T));
+  }
+
+  // Measures again, because the padding may not have stayed zero.
+  int32_t write_back() const {
+    memcpy(real, padded, count * sizeof(T));
+    int32_t largest = 0;
+    for (int i = 0; i < count; ++i) {
+      const int32_t magnitude = padded[i] & ((1u << (8 * sizeof(T) - 1)) - 1);
+      largest =
+          at_least(sizeof(T) == 1 ? embed_in_half<Format::kE4M3>(magnitude) : magnitude, largest);
+    }
+    return largest;
+  }
+
+  T* real;
+  int64_t count;
+  T padded[kPair] = {};
+};
 
 template <bool LowBit, Format Gradient>
-class Stepper {
- public:
-  Stepper(const Adam& job, int index)
-      : tensor_(job.tensors[index]), settings_(job.settings), scales_(job.scales[index]) {}
+void step_range(const AdamTensor& tensor, const AdamScales& scales, int64_t begin, int64_t end) {
+  auto* weight = static_cast<uint16_t*>(tensor.parts[kWeight].data);
+  auto* momentum = static_cast<Storage<kMomentumFormat<LowBit>>*>(tensor.parts[kMomentum].data);
+  auto* variance = static_cast<Storage<kVarianceFormat<LowBit>>*>(tensor.parts[kVariance].data);
+  auto* gradient = static_cast<Storage<Gradient>*>(tensor.gradient.data);
+  const int64_t left = (end - begin) % kPair, last = end - left;
 
-  void step(int64_t begin, int64_t end) {
-    auto* weight = static_cast<uint16_t*>(tensor_.parts[kWeight].data);
-    auto* momentum = static_cast<Storage<kMomentumFormat<LowBit>>*>(tensor_.parts[kMomentum].data);
-    auto* variance = static_cast<Storage<kVarianceFormat<LowBit>>*>(tensor_.parts[kVariance].data);
-    auto* gradient = static_cast<Storage<Gradient>*>(tensor_.gradient.data);
-    const int64_t whole = (end - begin) / kGroup * kGroup, tail = begin + whole;
-    step_groups(weight + begin, momentum + begin, variance + begin, gradient + begin, begin, whole);
-    if (tail < end) {
-      Tail w(weight + tail, end - tail);
-      Tail m(momentum + tail, end - tail);
-      Tail v(variance + tail, end - tail);
-      Tail g(gradient + tail, end - tail);
-      step_groups(w.padded, m.padded, v.padded, g.padded, tail, kGroup, end - tail);
-      w.write_back(), m.write_back(), v.write_back();
-    }
-    for (int part = 0; part < kAdamParts; ++part) {
-      const float largest = as_float(largest_lane(amax_[part])) / scales_.encode[part];
-      raise_to(tensor_.parts[part].amax, as_int(largest));
-    }
+  Largest amax[kAdamParts], unused[kAdamParts];
+  step_pairs(weight + begin, momentum + begin, variance + begin, gradient + begin, begin,
+             last - begin, tensor.seed, scales, amax);
+  Tail w(weight + last, left);
+  Tail m(momentum + last, left);
+  Tail v(variance + last, left);
+  const Tail g(gradient + last, left);
+  step_pairs(w.padded, m.padded, v.padded, g.padded, last, left, tensor.seed, scales, unused);
+
+  const int32_t of_tail[] = {w.write_back(), m.write_back(), v.write_back()};
+  for (int part = 0; part < kAdamParts; ++part) {
+    const int32_t bits = at_least(amax[part].bits(), of_tail[part]);
+    raise_to(tensor.parts[part].amax,
+             real_amax(bits, LowBit || part == kWeight, scales.to_real[part]));
   }
-
- private:
-  template <class T>
-  struct Tail {
-    Tail(T* real, int64_t count) : real(real), count(count) {
-      memcpy(padded, real, count * sizeof(T));
-    }
-    void write_back() const { memcpy(real, padded, count * sizeof(T)); }
-    T* real;
-    int64_t count;
-    T padded[kGroup] = {};
-  };
-
-  template <class M, class V, class G>
-  __attribute__((noinline)) void step_groups(uint16_t* weight, M* momentum, V* variance,
-                                             const G* gradient, int64_t first, int64_t count,
-                                             int real = kGroup) {
-    const AdamSettings settings = settings_;
-    const AdamScales scales = scales_;
-    const uint64_t seed = tensor_.seed;
-    UnsignedLike<Floats> positions;
-    for (int i = 0; i < kLanes; ++i) positions[i] = first + i;
-    Ints amax[kAdamParts] = {amax_[0], amax_[1], amax_[2]};
-    for (int64_t i = 0; i < count; i += kGroup) {
-      Group w = load_group<Format::kFloat16>(weight + i), g = load_group<Gradient>(gradient + i);
-      Group m = load_group<kMomentumFormat<LowBit>>(momentum + i);
-      Group v = load_group<kVarianceFormat<LowBit>>(variance + i);
-      FOR_EACH_PART(part) {
-        adam_update<LowBit>(w.parts[part], m.parts[part], v.parts[part], g.parts[part],
-                            noise_at(positions, seed), settings, scales,
-                            [](Floats x) { return square_root(x); });
-        positions += kLanes;
-      }
-      store_group<Format::kFloat16>(weight + i, w);
-      store_group<kMomentumFormat<LowBit>>(momentum + i, m);
-      store_group<kVarianceFormat<LowBit>>(variance + i, v);
-      // With an epsilon of zero, the padding's weights have become NaN.
-      if (real < kGroup)
-        memset(reinterpret_cast<float*>(&w) + real, 0, (kGroup - real) * sizeof(float));
-      FOR_EACH_PART(part) {
-        amax[kWeight] = at_least(magnitude_bits(w.parts[part]), amax[kWeight]);
-        amax[kMomentum] = at_least(magnitude_bits(m.parts[part]), amax[kMomentum]);
-        amax[kVariance] = at_least(magnitude_bits(v.parts[part]), amax[kVariance]);
-      }
-    }
-    for (int part = 0; part < kAdamParts; ++part) amax_[part] = amax[part];
-  }
-
-  const AdamTensor& tensor_;
-  const AdamSettings& settings_;
-  const AdamScales& scales_;
-  Ints amax_[kAdamParts] = {};
-};
+}
 
 }  // namespace
 
 void run(const Adam& job, Stream) {
   int64_t first_run[Adam::kMaxTensors + 1] = {};
-  for (int i = 0; i < job.count; ++i)
+  for (int i = 0; i < job.count; ++i) {
     first_run[i + 1] = first_run[i] + ceil_div(job.tensors[i].count, kRun);
-  parallel_for(first_run[job.count], 4 * kRun, [&](int64_t begin, int64_t end) {
+  }
+  parallel_for(first_run[job.count], 2 * kRun, [&](int64_t begin, int64_t end) {
     for (int i = 0; i < job.count; ++i) {
       const int64_t from = at_least(begin - first_run[i], 0) * kRun;
       const int64_t to = at_most((end - first_run[i]) * kRun, job.tensors[i].count);
       if (from >= to) continue;
       with_adam_formats(job, [&](auto low_bit, auto gradient) {
-        Stepper<decltype(low_bit)::value, decltype(gradient)::value>(job, i).step(from, to);
+        step_range<decltype(low_bit)::value, decltype(gradient)::value>(job.tensors[i],
+                                                                        job.scales[i], from, to);
       });
     }
   });

@@ -24,6 +24,21 @@ inline Floats widen_half(HalfWords half) {
 #endif
 }
 
+inline void widen_halves(Words halves, Floats* two) {
+  HalfWords low, high;
+  split(halves, low, high);
+  two[0] = widen_half(low), two[1] = widen_half(high);
+}
+
+// Rounds to nearest. A NaN keeps part of its payload.
+inline Words narrow_to_halves(Floats low, Floats high) {
+#ifdef TE_OVERLAY_HARDWARE_HALF
+  return join(float_to_half(low), float_to_half(high));
+#else
+  return narrow(encode<Format::kFloat16>(low), encode<Format::kFloat16>(high));
+#endif
+}
+
 // Formats of 8 bits and fewer come one code to a byte.
 template <Format Source>
 HOST_DEVICE Group load_group(const Storage<Source>* from) {
@@ -37,11 +52,9 @@ HOST_DEVICE Group load_group(const Storage<Source>* from) {
     } else if constexpr (Source == Format::kFloat16) {
       group.parts[part] = widen_half(load<HalfWords>(at));
     } else if (part % 2 == 0) {
-      const Words both = embed_in_half<Source>(load_bytes_as_words(at));
-      HalfWords halves[2];
-      store(halves, both);
-      group.parts[part] = widen_half(halves[0]) * half_to_element<Source>();
-      group.parts[part + 1] = widen_half(halves[1]) * half_to_element<Source>();
+      widen_halves(embed_in_half<Source>(load_bytes_as_words(at)), group.parts + part);
+      group.parts[part] *= half_to_element<Source>();
+      group.parts[part + 1] *= half_to_element<Source>();
     }
   }
   return group;

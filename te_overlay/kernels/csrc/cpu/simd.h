@@ -31,6 +31,22 @@ struct Lanes<4 * kLanes> {
   using Float = Floats;
   using Int = Ints;
   using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+#if defined(__AVX2__)
+  static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Floats sqrt(Floats value) { return _mm256_sqrt_ps(value); }
+#elif defined(__SSE2__)
+  static Floats fma(Floats a, Floats b, Floats c) {
+    for (int i = 0; i < kLanes; ++i) c[i] = fmaf(a[i], b[i], c[i]);
+    return c;
+  }
+  static Floats sqrt(Floats value) { return _mm_sqrt_ps(value); }
+#else
+  static Floats fma(Floats a, Floats b, Floats c) {
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+  }
+  static Floats sqrt(Floats value) { return Floats(vsqrtq_f32(float32x4_t(value))); }
+#endif
 };
 
 template <class Vector>
@@ -50,8 +66,22 @@ inline void store(void* to, Vector vector) {
 
 inline Ints widen(HalfWords words) { return Ints(_mm256_cvtepu16_epi32(__m128i(words))); }
 
+inline void split(Words words, HalfWords& low, HalfWords& high) {
+  low = HalfWords(_mm256_castsi256_si128(__m256i(words)));
+  high = HalfWords(_mm256_extracti128_si256(__m256i(words), 1));
+}
+
 inline Words load_bytes_as_words(const uint8_t* from) {
   return Words(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+}
+
+inline void store_words_as_bytes(uint8_t* to, Words words) {
+  store(to, _mm_packus_epi16(_mm256_castsi256_si128(__m256i(words)),
+                             _mm256_extracti128_si256(__m256i(words), 1)));
+}
+
+inline Words join(HalfWords low, HalfWords high) {
+  return Words(_mm256_set_m128i(__m128i(high), __m128i(low)));
 }
 
 inline Words narrow(Ints low, Ints high) {
@@ -102,6 +132,11 @@ using HalfBytes = uint8_t __attribute__((vector_size(8)));
 
 inline Ints widen(HalfWords words) { return __builtin_convertvector(words, Ints); }
 
+inline void split(Words words, HalfWords& low, HalfWords& high) {
+  low = load<HalfWords>(&words);
+  high = load<HalfWords>(reinterpret_cast<char*>(&words) + sizeof low);
+}
+
 inline Words load_bytes_as_words(const uint8_t* from) {
   return __builtin_convertvector(load<HalfBytes>(from), Words);
 }
@@ -114,9 +149,18 @@ inline Words narrow(Ints low, Ints high) {
   return __builtin_convertvector(joined, Words);
 }
 
+inline Words join(HalfWords low, HalfWords high) {
+  const HalfWords both[] = {low, high};
+  return load<Words>(both);
+}
+
+inline void store_words_as_bytes(uint8_t* to, Words words) {
+  store(to, __builtin_convertvector(words, HalfBytes));
+}
+
 inline void store_as_bytes(uint8_t* to, const Ints* four) {
-  store(to, __builtin_convertvector(narrow(four[0], four[1]), HalfBytes));
-  store(to + 8, __builtin_convertvector(narrow(four[2], four[3]), HalfBytes));
+  store_words_as_bytes(to, narrow(four[0], four[1]));
+  store_words_as_bytes(to + 8, narrow(four[2], four[3]));
 }
 
 inline FourInts larger_half(Ints lanes) { return lanes; }
@@ -177,16 +221,6 @@ HOST_DEVICE void transpose(Bytes (&vectors)[Count]) {
     for (int i = 0; i < Count; ++i) vectors[i] = zipped[i];
     transpose<Rows / 2, Unit>(vectors);
   }
-}
-
-inline Floats square_root(Floats value) {
-#if defined(__AVX2__)
-  return _mm256_sqrt_ps(value);
-#elif defined(__SSE2__)
-  return _mm_sqrt_ps(value);
-#else
-  return Floats(vsqrtq_f32(float32x4_t(value)));
-#endif
 }
 
 inline int32_t largest_lane(Ints lanes) {

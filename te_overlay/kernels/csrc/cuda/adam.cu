@@ -8,18 +8,32 @@ namespace {
 constexpr int64_t kElementsPerBlock = 4 * kThreads * kChunk;
 
 template <Format F>
-__device__ __forceinline__ Values load(const ScaledBuffer& buffer, int64_t at, int64_t count) {
-  return decode_chunk<F>(
-      Chunk<Storage<F>>::load(static_cast<Storage<F>*>(buffer.data) + at, 1, count));
+__device__ __forceinline__ Chunk<Storage<F>> load(const ScaledBuffer& buffer, int64_t at,
+                                                  int count) {
+  return Chunk<Storage<F>>::load(static_cast<Storage<F>*>(buffer.data) + at, 1, count);
 }
 
-template <Format F>
-__device__ __forceinline__ void store(const Values& values, const ScaledBuffer& buffer, int64_t at,
-                                      int64_t count, int32_t& amax) {
-  encode_chunk<F>(values).store(static_cast<Storage<F>*>(buffer.data) + at, 1, count);
-  UNROLLED for (int i = 0; i < kChunk; ++i) {
-    amax = at_least(i < count ? magnitude_bits(values.at[i]) : 0, amax);
-  }
+template <class T>
+__device__ __forceinline__ float widen(const Chunk<T>& chunk, int i) {
+  const int32_t stored = chunk.get(i);
+  if constexpr (sizeof(T) == 4) return as_float(stored);
+  return widen_half(sizeof(T) == 1 ? embed_in_half<Format::kE4M3>(stored) : stored);
+}
+
+// Returns the stored magnitude: as float16, unless the chunk holds float32.
+template <class T>
+__device__ __forceinline__ int32_t narrow(Chunk<T>& chunk, int i, float value, uint16_t noise) {
+  if constexpr (sizeof(T) == 4) return chunk.set(i, as_int(value)), magnitude_bits(value);
+  const int32_t half = __half_as_ushort(__float2half_rn(value));
+  if constexpr (sizeof(T) == 2) return chunk.set(i, half), half & 0x7FFF;
+  const int32_t magnitude = round_embedded_e4m3<int32_t>(half, noise);
+  return chunk.set(i, e4m3_from_half(magnitude, half)), magnitude;
+}
+
+template <class T>
+__device__ __forceinline__ void store(const Chunk<T>& chunk, const ScaledBuffer& buffer, int64_t at,
+                                      int count) {
+  chunk.store(static_cast<T*>(buffer.data) + at, 1, count);
 }
 
 template <bool LowBit, Format Gradient>
@@ -30,21 +44,30 @@ __device__ __forceinline__ void step_span(const Adam& job, int index, int64_t be
   int32_t amax[kAdamParts] = {};
   for (int64_t at = begin + threadIdx.x * kChunk; at < end; at += kThreads * kChunk) {
     const int count = at_most(end - at, kChunk);
-    Values w = load<Format::kFloat16>(tensor.parts[kWeight], at, count);
-    Values m = load<kMomentumFormat<LowBit>>(tensor.parts[kMomentum], at, count);
-    Values v = load<kVarianceFormat<LowBit>>(tensor.parts[kVariance], at, count);
-    const Values g = load<Gradient>(tensor.gradient, at, count);
+    const auto weights = load<Format::kFloat16>(tensor.parts[kWeight], at, count);
+    const auto momenta = load<kMomentumFormat<LowBit>>(tensor.parts[kMomentum], at, count);
+    const auto variances = load<kVarianceFormat<LowBit>>(tensor.parts[kVariance], at, count);
+    const auto gradients = load<Gradient>(tensor.gradient, at, count);
+    Chunk<uint16_t> new_weights = {};
+    Chunk<Storage<kMomentumFormat<LowBit>>> new_momenta = {};
+    Chunk<Storage<kVarianceFormat<LowBit>>> new_variances = {};
     UNROLLED for (int i = 0; i < kChunk; ++i) {
-      const uint32_t noise = noise_at(static_cast<uint32_t>(at) + i, tensor.seed);
-      adam_update<LowBit>(w.at[i], m.at[i], v.at[i], g.at[i], noise, job.settings, scales,
-                          [](float value) { return sqrtf(value); });
+      float w = widen(weights, i), m = widen(momenta, i), v = widen(variances, i);
+      adam_update<LowBit>(w, m, v, widen(gradients, i), first_noise(tensor.seed, at + i), scales);
+      const uint16_t noise = first_word_noise(tensor.seed, at + i);
+      const int32_t stored[] = {narrow(new_weights, i, w, noise), narrow(new_momenta, i, m, noise),
+                                narrow(new_variances, i, v, noise)};
+      UNROLLED for (int part = 0; part < kAdamParts; ++part) {
+        if (i < count) amax[part] = at_least(stored[part], amax[part]);
+      }
     }
-    store<Format::kFloat16>(w, tensor.parts[kWeight], at, count, amax[kWeight]);
-    store<kMomentumFormat<LowBit>>(m, tensor.parts[kMomentum], at, count, amax[kMomentum]);
-    store<kVarianceFormat<LowBit>>(v, tensor.parts[kVariance], at, count, amax[kVariance]);
+    store(new_weights, tensor.parts[kWeight], at, count);
+    store(new_momenta, tensor.parts[kMomentum], at, count);
+    store(new_variances, tensor.parts[kVariance], at, count);
   }
   UNROLLED for (int part = 0; part < kAdamParts; ++part) {
-    raise_to(tensor.parts[part].amax, as_int(as_float(amax[part]) / scales.encode[part]));
+    raise_to(tensor.parts[part].amax,
+             real_amax(amax[part], LowBit || part == kWeight, scales.to_real[part]));
   }
 }
 
