@@ -54,7 +54,8 @@ def torch_swizzle(scales, layout, columnwise):
 
 
 def te_peer(x, scale, amax, scale_inv, transposes):
-    if not x.is_cuda or (not hasattr(texcpp, "gemm") and not hasattr(texcpp, "general_gemm")):
+    has_te = hasattr(texcpp, "gemm") or hasattr(texcpp, "general_gemm")
+    if not (has_te and x.is_cuda and x.is_contiguous()):
         return {}
     if hasattr(texcpp, "gemm"):
         own = (texcpp.fp8_cast_transpose_fused if transposes else texcpp.cast_to_fp8).__wrapped__
@@ -71,8 +72,8 @@ def te_peer(x, scale, amax, scale_inv, transposes):
     return {"TE": quantize}
 
 
-def casts(table, shape):
-    x = torch.randn(shape, device=table.device, dtype=torch.bfloat16)
+def casts(table, x, how=""):
+    shape = x.shape
     scale, amax, scale_inv = scalars = tuple(torch.full((1,), 64.0, device=x.device) for _ in "abc")
     meta = tex.FP8TensorMeta()
     meta.scale, meta.amax_history, meta.scale_inv = scale, amax[None], scale_inv
@@ -80,16 +81,18 @@ def casts(table, shape):
     ours = te_overlay.overrides.te1.wrappers if x.is_cuda else texcpp
 
     table.row(
-        "cast", shape, lambda: ours.cast_to_fp8(x, meta, 0, E4M3),
+        f"cast{how}", shape, lambda: ours.cast_to_fp8(x, meta, 0, E4M3),
         lambda: eager_and_compiled("torch", torch_cast, x, *scalars) | te_peer(x, *scalars, False),
         3 * x.numel(),
     )  # fmt: skip
     table.row(
-        "cast+transpose", shape, lambda: ours.fp8_cast_transpose_fused(x, meta, 0, E4M3),
+        f"cast+transpose{how}", shape, lambda: ours.fp8_cast_transpose_fused(x, meta, 0, E4M3),
         lambda: eager_and_compiled("torch", torch_cast_transpose, x, *scalars)
         | te_peer(x, *scalars, True),
         4 * x.numel(),
     )  # fmt: skip
+    if how:
+        return
 
     weight = te_overlay.cast(x, Dtypes.kfloat16)
     parts = (weight.value, weight.meta.amax, weight.meta.scale_inv, scale_inv)
@@ -134,10 +137,16 @@ def pass_through_microseconds():
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments(__doc__, ["16x16", "1024x1024", "3001x5003", "4096x4096"])
+    arguments = parse_arguments(
+        __doc__, ["16x16", "1024x1024", "3001x5003", "4096x4096", "16384x16384"]
+    )
     table = Table(arguments)
     for shape in arguments.shapes:
-        casts(table, shape)
+        casts(table, torch.randn(shape, device=table.device, dtype=torch.bfloat16))
+    wide = torch.randn(2500, 7000, device=table.device, dtype=torch.bfloat16)
+    casts(table, wide[:, 3:3334], ", a slice of columns")
+    casts(table, wide.t(), ", a transposed view")
+    casts(table, wide[:, ::2], ", every other column")
     for shape in [(128, 4), (8320, 1028)]:
         for layout in ("nvidia", "gfx950"):
             for columnwise in (False, True):

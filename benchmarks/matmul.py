@@ -36,7 +36,9 @@ def emulation(table, m, k, n, element):
 
 def misaligned_fp8(table, sizes):
     def job(m, k, n):
-        a, b = (cast(torch.randn(rows, k, device="cuda"), Dtypes.kfloat8_e4m3) for rows in (m, n))
+        a, b = (
+            cast(torch.randn(rows, k, device=table.device), Dtypes.kfloat8_e4m3) for rows in (m, n)
+        )
         return lambda: mx.matmul(a, b.t(), torch.bfloat16)
 
     aligned = [size + -size % 16 for size in sizes]
@@ -44,8 +46,9 @@ def misaligned_fp8(table, sizes):
     table.row("FP8, misaligned", sizes, job(*sizes), lambda: peers, agree=lambda *results: True)
 
 
-def padded_half(table, m, k, n):
-    x, weight = (torch.randn(rows, k, device="cuda", dtype=torch.float16) for rows in (m, n))
+def padded_linear(table, m, k, n):
+    dtype = torch.float32 if table.device == "cpu" else torch.float16
+    x, weight = (torch.randn(rows, k, device=table.device, dtype=dtype) for rows in (m, n))
     peers = {"unpadded": lambda: functional.linear(x, weight)}
     table.row(
         "padding.linear", (m, k, n), lambda: padding.linear(x, weight), lambda: peers, agree=close
@@ -58,8 +61,8 @@ if __name__ == "__main__":
     for shape in arguments.shapes:
         for element in ("e4m3", "e2m1"):
             emulation(table, *shape, element)
-    if table.device != "cpu":
-        for shape in [(5743, 4096, 4096), (4096, 4090, 4096), (4096, 4096, 4090)]:
-            misaligned_fp8(table, shape)
-        for shape in [(8192, 768, 50257), (4096, 4095, 4095)]:
-            padded_half(table, *shape)
+    shrink = 8 if table.device == "cpu" else 1  # A CPU gains nothing here; it shows the overhead.
+    for m, k, n in [(5743, 4096, 4096), (4096, 4090, 4096), (4096, 4096, 4090)]:
+        misaligned_fp8(table, (m // shrink, k, n))
+    for m, k, n in [(8192, 768, 50257), (4096, 4095, 4095)]:
+        padded_linear(table, m // shrink, k, n)

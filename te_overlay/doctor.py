@@ -33,6 +33,13 @@ def _samples(x: torch.Tensor) -> Iterator[torch.Tensor]:
     for layout in ("nvidia", "gfx950"):
         swizzled = mx.swizzle(codes.value, layout)
         yield from (swizzled, mx.unswizzle(swizzled, x.shape, layout))
+    for element in ("e4m3", "e2m3", "nvfp4"):
+        for blocks in mx.quantize_both(x, element, layout="nvidia"):
+            yield from (blocks.codes, blocks.scales, blocks.dequantize())
+    weight = te_overlay.ScalingParameter(te_overlay.cast(x, Dtypes.kfloat16))
+    weight.grad = x.flip(0)
+    te_overlay.LBAdamW([weight]).step()
+    yield weight.stored.value
 
 
 def _try_cpu(x: torch.Tensor) -> tuple[bool, str]:

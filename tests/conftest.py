@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--cpu-library", type=Path, help="serve CPU tensors from this library")
+    parser.addoption("--huge", action="store_true", help="also run the tests that need 10 GB")
 
 
 def pytest_configure(config):
@@ -36,6 +37,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs 10 GB of memory; pass --huge")
     torch.manual_seed(0)
 
 

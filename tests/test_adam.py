@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from te_overlay import Dtypes, LBAdam, LBAdamW, ScalingParameter, cast
+from te_overlay.training.scaled import ScaledGradient
 from tests.helpers import assert_same
 
 FLOAT32_STATES = {"exp_avg_dtype": torch.float32, "exp_avg_sq_dtype": torch.float32}
@@ -123,6 +124,16 @@ def test_a_bad_gradient_shows_in_the_weights(device, bad):
     give(param, torch.tensor([bad] + [1.0] * 39))
     LBAdam([param]).step()
     assert param.has_inf_or_nan() and param.isnan()[0]
+
+
+@pytest.mark.kernels
+def test_the_nan_that_a_gpu_makes_survives_rounding(device):
+    param = scaled(torch.ones(40), device)
+    param.grad = ScaledGradient(cast(torch.ones(40, device=device), Dtypes.kfloat32), torch.float32)
+    param.grad.value.view(torch.int32).fill_(0x7FFFFFFF)
+    optimizer = LBAdam([param])
+    optimizer.step()
+    assert param.isnan().all() and optimizer.state[param]["exp_avg_sq"].float().isnan().all()
 
 
 @pytest.mark.parametrize(

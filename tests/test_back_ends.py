@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,19 @@ pytestmark = pytest.mark.slow
 
 TESTING = build.SOURCES.with_name("testing")
 CUDA_SOURCES = sorted(build.SOURCES.glob("cuda/*.cu"))
+FORMATS = (
+    "float32",
+    "bfloat16",
+    "float16",
+    "e4m3",
+    "e5m2",
+    "e2m3",
+    "e3m2",
+    "e2m1",
+    "e8m0",
+    "e5m3",
+    "none",
+)
 SANITIZE = ("-fsanitize=address,alignment", "-fsanitize-undefined-trap-on-error", "-O1", "-g1")
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
@@ -81,21 +95,44 @@ def test_arm_gives_the_same_bytes(tmp_path):
     assert arm.result() == native.result() != []
 
 
+def machine_code(cubin):
+    """The instructions of each kernel, by its name."""
+    nvidia = pytest.importorskip("nvidia")
+    tools = [path for root in nvidia.__path__ for path in Path(root).glob("*/bin/cuobjdump")]
+    if not tools:
+        pytest.skip("needs nvidia-cuda-cuobjdump")
+    listing = run(tools[0], "-sass", cubin, NVDISASM_PATH=tools[0].parent).stdout
+    for kernel in listing.split("Function : ")[1:]:
+        name = run("c++filt", kernel.split()[0]).stdout
+        name = re.sub(r"void |te_overlay::|\(anonymous namespace\)::", "", name)
+        name = re.sub(r"\(Format\)(\d+)", lambda number: FORMATS[int(number[1])], name)
+        yield name, " ".join(re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]+)", kernel))
+
+
 @pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
-def test_cuda_compiles_without_spills(cuda_home, tmp_path, architecture):
+def test_cuda_machine_code(cuda_home, tmp_path, architecture):
     def compile_one(source):
         flags = ("-std=c++17", *toolchain.NVCC_FLAGS, f"-arch=sm_{architecture}", "-Xptxas=-v")
-        keep = ("--cubin", "--keep", "--keep-dir", tmp_path, "-o", tmp_path / f"{source.stem}.out")
-        return run(cuda_home / "bin/nvcc", *flags, "-Werror=all-warnings", *keep, source).stderr
+        output = ("--cubin", "-o", tmp_path / f"{source.stem}.cubin")
+        return run(cuda_home / "bin/nvcc", *flags, "-Werror=all-warnings", *output, source).stderr
 
     with ThreadPoolExecutor(2) as pool:
         report = "".join(pool.map(compile_one, CUDA_SOURCES))
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
-    code = (tmp_path / "convert.ptx").read_text()
-    assert re.search(r"ld\.global\S*\.v4\.[ub]32", code) and re.search(
-        r"st\.global\S*\.v4\.[ub]32", code
-    )
-    assert ("cvt.rn.satfinite.e4m3x2.f32" in code) == (architecture >= 89)
+
+    kernels = dict(pair for cubin in tmp_path.glob("*.cubin") for pair in machine_code(cubin))
+    assert len(kernels) > 70
+    for name, code in kernels.items():
+        assert not re.search(r"\b(LDL|STL)\b", code), f"{name} uses local memory"
+        if name.startswith("each<"):  # Scalars, and the block sizes that are not tuned.
+            continue
+        loads, stores = (len(re.findall(rf"\b{op}\S*\.128", code)) for op in ("LDG", "STG"))
+        # Sixteen codes of four or six bits are fewer than 16 bytes, and measuring stores nothing.
+        assert loads or re.match(r"dequantize<(e2m3|e3m2|e2m1)", name), name
+        assert stores or re.match(r"convert_rows<(?!none)\w+, none", name), name
+        assert stores >= 5 or not name.startswith("step<"), name
+        if name.startswith("quantize") or re.match(r"(convert|dequantize).*(e4m3|e5m2)", name):
+            assert bool(re.search(r"F2FP\S*\.E(4M3|5M2)", code)) == (architecture >= 89), name
 
 
 @pytest.mark.te

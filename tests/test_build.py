@@ -11,7 +11,7 @@ import pytest
 
 from te_overlay.kernels import build, toolchain
 from te_overlay.kernels.toolchain import BuildError
-from tests.helpers import run_python
+from tests.helpers import run, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -92,6 +92,28 @@ def test_errors_say_what_to_do(source, tmp_path, monkeypatch):
         build.built(recipe)
     with pytest.raises(BuildError, match="none for 'mps'"):
         build.load("mps")
+
+
+def test_a_full_disk_is_named_and_leaves_no_library(source):
+    program = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n" + RANK
+    result = run(sys.executable, "-c", program, source, check=False)
+    assert "BuildError" in result.stderr and "File size limit exceeded" in result.stderr
+    assert [file.suffix for file in build.cache_folder().iterdir()] in ([], [".lock"])
+    assert start_rank(source).communicate()[0] == "42\n"
+
+
+def test_a_warm_cache_is_only_read(source):
+    recipe = build.Recipe("tiny", (source,), ())
+    library = build.built(recipe)
+    library.with_suffix(".lock").unlink(missing_ok=True)
+    before = library.parent.stat().st_mtime_ns
+    assert build.built(recipe) == library and library.parent.stat().st_mtime_ns == before
+
+
+@pytest.mark.skipif(not toolchain.instruction_set_flags(), reason="needs AVX2")
+def test_a_lesser_cpu_does_not_take_our_library():
+    program = "from te_overlay.kernels import build; print(build.recipe_for('cpu').library())"
+    assert run_python(program).stdout != run_python(program, ATEN_CPU_CAPABILITY="default").stdout
 
 
 def test_a_damaged_library_is_named(source):

@@ -69,6 +69,15 @@ for ours, theirs in zip(model.parameters(), local.parameters()):
     dist.all_reduce(mean := theirs.grad.float() / 2)
     assert (ours.grad.float() - mean).norm() < 0.05 * mean.norm()
 
+# Accumulation without no_sync.
+optimizer.zero_grad(), local.zero_grad()
+for _ in range(64):
+    ddp(batches[0]).sum().backward()
+local(batches[0]).sum().backward()
+dist.all_reduce(expected := local[0].weight.grad.float() * 32)
+assert (model[0].weight.grad.float() - expected).norm() < 0.04 * expected.norm()
+assert_replicas_agree(p.grad for p in model.parameters())
+
 # Training, and an overflow that only one rank's FP8 gradient holds.
 scaler = torch.amp.GradScaler("cpu")
 for step in range(6):
@@ -99,6 +108,13 @@ for wrap, bias in ((lambda m: m, False), (nn.Sequential, True)):
     assert_replicas_agree([*model.parameters(), *(p.grad for p in model.parameters())])
 with pytest.raises(ValueError, match="afterwards"):
     te_overlay.initialize(ddp)
+model, _ = make()
+model[2] = nn.Linear(33, 3)
+with pytest.raises(RuntimeError, match="2.weight was replaced"):
+    DistributedDataParallel(model)(torch.ones(1, 9))
+ddp = DistributedDataParallel(make()[0])
+with pytest.raises(NotImplementedError, match="join"), ddp.join():
+    ddp(torch.ones(1, 9))
 
 from torch.distributed.fsdp import fully_shard
 mesh = dist.init_device_mesh("cpu", (2,))

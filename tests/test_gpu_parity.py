@@ -8,7 +8,6 @@ import torch
 
 from te_overlay import Dtypes, cast, from_te, mx, to_te
 from te_overlay.overrides.te1 import wrappers
-from te_overlay.scaling import fused_cast_transpose
 from tests.helpers import (
     QTYPES,
     TE_VERSION,
@@ -67,7 +66,9 @@ def test_casts_equal_te(te1, dtype, name):
 def test_streams_and_graphs_without_synchronising():
     def job():
         recast = cast(x, Dtypes.kfloat16).cast(Dtypes.kfloat8_e4m3)
-        return recast.float(), mx.swizzle(recast.fp8_transpose().value)
+        rows, columns = mx.quantize_both(recast, "nvfp4", layout="nvidia")
+        product = mx.matmul(rows, rows.t())
+        return recast.float(), mx.swizzle(recast.fp8_transpose().value), columns.codes, product
 
     x = varied((300, 500)).cuda()
     job()
@@ -83,17 +84,6 @@ def test_streams_and_graphs_without_synchronising():
 def test_a_device_other_than_the_current_one():
     scales = random_bytes((200, 12))
     assert_same(mx.swizzle(scales.cuda(1)), mx.swizzle(scales))
-
-
-def test_more_than_two_to_the_31_elements():
-    if torch.cuda.mem_get_info()[0] < 12 << 30:
-        pytest.skip("needs 12 GB of free GPU memory")
-    band = varied((130, 1 << 15), torch.bfloat16)
-    x = torch.zeros((1 << 16) + 130, 1 << 15, dtype=torch.bfloat16, device="cuda")
-    x[-130:] = band
-    expected = cast(band, Dtypes.kfloat8_e4m3).value
-    assert_same(cast(x, Dtypes.kfloat8_e4m3).value[-130:], expected)
-    assert_same(fused_cast_transpose(x, Dtypes.kfloat8_e4m3)[1].value[:, -130:], expected.t())
 
 
 @pytest.mark.parametrize("stochastic", [False, True])

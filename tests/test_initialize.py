@@ -116,6 +116,7 @@ def test_groups_schedulers_frozen_and_tied_weights():
     assert [torch.equal(model[i].weight, before[f"{i}.weight"]) for i in range(6)] == [
         False
     ] * 4 + [True] * 2
+    optimizer.load_state_dict(optimizer.state_dict())
     with pytest.warns(UserWarning, match="lr_scheduler.step"):
         scheduler.step()
     assert optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
@@ -258,6 +259,50 @@ def test_a_scaling_parameter_behaves_like_a_parameter(device):
     (weight * 3).sum().backward()
     optimizer.step()
     assert weight.mean().item() == pytest.approx(1 - 1e-3, abs=1e-4)
+
+
+def test_a_layers_output_may_be_changed_in_place():
+    gradients = []
+    for in_place in (False, True):
+        model = make_model()
+        model[1] = nn.ReLU(in_place)
+        loss_of(te_overlay.initialize(model)[0], 0).backward()
+        gradients.append(model[0].weight.grad.float())
+    assert_same(*gradients)
+
+
+WRITES = {
+    "in place": lambda layer, target: layer.weight.mul_(0.9999).add_(target, alpha=1e-4),
+    "copy": lambda layer, target: layer.weight.copy_(layer.weight.lerp(target, 1e-4)),
+    "data": lambda layer, target: setattr(layer.weight, "data", layer.weight.lerp(target, 1e-4)),
+    "state_dict": lambda layer, target: layer.state_dict()["weight"].lerp_(target, 1e-4),
+}
+
+
+@pytest.mark.parametrize("how", WRITES)
+def test_a_moving_average_keeps_its_small_steps(how):
+    layer, plain = copy.deepcopy(te_overlay.initialize(nn.Linear(8, 8))[0]), nn.Linear(8, 8)
+    plain.load_state_dict(layer.state_dict())
+    target = plain.weight.detach() * 1.5
+    with torch.no_grad():
+        for _ in range(200):
+            WRITES[how](layer, target), WRITES[how](plain, target)
+    torch.testing.assert_close(layer.weight.detach().float(), plain.weight.detach())
+    te_overlay.LBAdam(layer.parameters()).step()
+    assert layer.weight.value.dtype == torch.float16
+
+
+def test_saving_and_validating_in_inference_mode_change_nothing():
+    (model, optimizer), (other, other_optimizer) = (
+        te_overlay.initialize(make_model(), None, "O2") for _ in range(2)
+    )
+    for step in range(5):
+        with torch.inference_mode():
+            assert torch.equal(model.state_dict()["0.weight"].t(), model[0].weight.data.t())
+            loss_of(model, 0)
+        train(model, optimizer, [step]), train(other, other_optimizer, [step])
+    assert model[0].weight.value.dtype == torch.float16
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """The operators as torch sees them."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from te_overlay import Dtypes, cast, mx
+from te_overlay.scaling import fused_cast_transpose
 from tests import reference
-from tests.helpers import assert_same, random_bytes, varied
+from tests.helpers import ARRANGEMENTS, arranged, assert_same, random_bytes, varied, whole_storage
 
 
 def sample_arguments(device):
@@ -78,6 +81,99 @@ def test_opcheck(device, name):
     assert set(torch.library.opcheck(operator, sample_arguments(device)[name]).values()) == {
         "SUCCESS"
     }
+
+
+WORDS = "e4m3 e5m2 e2m3 e3m2 e2m1 e8m0 e5m3 float32 float16 bfloat16 plain nvidia gfx950 floor ?"
+NUMBERS = (-(2**63), -1, 0, 1, 2, 3, 4, 6, 8, 16, 31, 32, 40, 64, 128, 2**31, 2**40, 2**63 - 1)
+DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+
+
+def mutated(value, tensors, rng):
+    if isinstance(value, torch.Tensor):
+        shape = [max(size + rng.choice([-1, 0, 1, 26]), 0) for size in value.shape]
+        choices = (
+            lambda: None,
+            lambda: rng.choice(tensors),
+            lambda: value.new_ones(shape),
+            lambda: value.new_ones(value.shape[1:]),
+            lambda: value.new_ones(0, *value.shape[1:]),
+            lambda: value.new_ones(()).expand(value.shape),
+            lambda: value[None],
+            lambda: value.to(rng.choice(DTYPES)),
+            lambda: arranged(value, rng.choice(ARRANGEMENTS), value.device),
+            lambda: random_bytes((value.nbytes,)).view(value.dtype).view(value.shape).to(value),
+        )
+        return rng.choice(choices)()
+    by_type = {
+        str: WORDS.split(),
+        int: NUMBERS,
+        bool: (False, True),
+        float: (-1.0, 0.0, 1.0, 1e38, torch.inf, torch.nan),
+        torch.dtype: DTYPES,
+    }
+    return rng.choice(by_type.get(type(value), tensors))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", OPERATORS)
+def test_fuzzed_arguments_run_or_are_refused_untouched(device, name):
+    """A stray access shows when this runs under a sanitizer."""
+    operator, rng = getattr(torch.ops.te_overlay, name).default, random.Random(name)
+    sample, outcomes = list(sample_arguments(device)[name]), set()
+    sample += [each.default_value for each in operator._schema.arguments[len(sample) :]]
+    sample, tree = pytree.tree_flatten([list(x) if isinstance(x, tuple) else x for x in sample])
+    for _ in range(400):
+        leaves = [x.clone() if isinstance(x, torch.Tensor) else x for x in sample]
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        for at in rng.choices(range(len(leaves)), k=rng.choice([1, 1, 2, 3])):
+            leaves[at] = mutated(sample[at] if leaves[at] is None else leaves[at], tensors, rng)
+        memory = [whole_storage(x).view(torch.uint8) for x in leaves if isinstance(x, torch.Tensor)]
+        before = [x.clone() for x in memory]
+        try:
+            operator(*pytree.tree_unflatten(leaves, tree))
+            outcomes.add("ran")
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            outcomes.add("refused")
+            assert "INTERNAL ASSERT" not in str(error) and "allocate" not in str(error)
+            assert all(map(torch.equal, memory, before)), error
+    assert outcomes == {"ran", "refused"}
+
+
+def test_outputs_may_interleave_but_not_overlap(device):
+    x = varied((8, 8)).to(device)
+    wide = torch.zeros(8, 16, dtype=torch.uint8, device=device)
+    with pytest.raises(ValueError, match="shares memory with another output"):
+        torch.ops.te_overlay.cast(x, "e4m3", wide[:, 7:15], wide[:, :8], None, None, None)
+    assert not wide.any()
+    torch.ops.te_overlay.cast(x, "e4m3", wide[:, 8:], wide[:, :8], None, None, None)
+    expected = reference.encode(x.cpu(), "e4m3", 1.0)
+    assert_same(wide, torch.cat([expected.t(), expected], 1))
+
+
+def test_forked_data_loader_workers():
+    matrices = [varied((512, 512), seed=seed) for seed in range(4)]
+    expected = [mx.quantize(x, "e4m3") for x in matrices]  # Starts the threads before the fork.
+    loader = torch.utils.data.DataLoader(
+        matrices, batch_size=None, collate_fn=lambda x: mx.quantize(x, "e4m3"),
+        num_workers=2, multiprocessing_context="fork", timeout=60,
+    )  # fmt: skip
+    for from_worker, from_here in zip(loader, expected, strict=True):
+        assert_same(from_worker.dequantize(), from_here.dequantize())
+
+
+@pytest.mark.huge
+def test_more_than_two_to_the_31_elements(device):
+    band = varied((160, 1 << 15), torch.bfloat16)
+    x = torch.zeros((1 << 16) + 160, 1 << 15, dtype=torch.bfloat16, device=device)
+    x[-160:] = band
+    expected = cast(band, Dtypes.kfloat8_e4m3).value
+    assert_same(cast(x, Dtypes.kfloat8_e4m3).value[-160:], expected)
+    assert_same(fused_cast_transpose(x, Dtypes.kfloat8_e4m3)[1].value[:, -160:], expected.t())
+    results = mx.quantize_both(x, "e4m3", layout="nvidia")
+    del x
+    for result, of_band in zip(results, mx.quantize_both(band, "e4m3"), strict=True):
+        last_rows = result.dequantize(torch.bfloat16)[-160:].clone()
+        assert_same(last_rows, of_band.dequantize(torch.bfloat16))
 
 
 def test_inductor_compiles_a_whole_graph(device):

@@ -56,5 +56,5 @@ def test_bad_arguments():
         mx.swizzle(scales[0])
     with pytest.raises(TypeError, match="dtype Float"):
         mx.swizzle(scales.float())
-    with pytest.raises(ValueError, match="take 1024 bytes in the nvidia layout, not 35"):
+    with pytest.raises(ValueError, match="take 128 x 8 bytes in the nvidia layout, not 35"):
         mx.unswizzle(scales, (5, 7))

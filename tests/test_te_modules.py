@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import itertools
 import math
@@ -315,13 +316,16 @@ def test_a_checkpoint_resumes_exactly(te, recipe):
 def test_activation_checkpointing(te, recipe, reentrant):
     plain, x = make(te, "LayerNormMLP"), torch.randn(7, 33, requires_grad=True)
     recomputed = copy.deepcopy(plain)
-    for _ in range(2):
-        with autocast(te, recipe):
-            loss = plain(x).square().sum()
-        loss.backward()
-        with autocast(te, recipe):
-            loss = te.distributed.checkpoint(recomputed, x, use_reentrant=reentrant).square().sum()
-        loss.backward()
+    checkpointed = functools.partial(te.distributed.checkpoint, recomputed, use_reentrant=reentrant)
+    for module, call in ((plain, plain), (recomputed, checkpointed)):
+        module.eval()
+        with torch.inference_mode(), autocast(te, recipe):  # This must leave nothing in the way.
+            call(x * 3)
+        module.train()
+        for step in range(1, 4):
+            with autocast(te, recipe):
+                loss = call(x * 3 * step).square().sum()
+            loss.backward()
     assert_all_close(*([p.grad for p in module.parameters()] for module in (recomputed, plain)), 0)
 
 

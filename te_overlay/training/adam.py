@@ -107,7 +107,10 @@ class LBAdam(torch.optim.Optimizer):
         )
         stepped = []
         for index, param in enumerate(group["params"], first_index):
-            if not isinstance(param, ScalingParameter) or param.grad is None:
+            if not isinstance(param, ScalingParameter):
+                continue
+            param.narrow_()
+            if param.grad is None:
                 continue
             state, gradient = self.state[param], _stored_gradient(param.grad)
             if not state:
@@ -173,7 +176,13 @@ class LBAdam(torch.optim.Optimizer):
             param: state_dict["state"].get(key) for param, key in zip(params, keys, strict=False)
         }
         states = {param: self.adopted(param, state) for param, state in saved.items() if state}
+        own_groups = self.param_groups
         super().load_state_dict({**state_dict, "param_groups": groups, "state": {}})
+        # A scheduler that was made before `initialize` steers these very dictionaries.
+        for own, loaded in zip(own_groups, self.param_groups, strict=True):
+            own.clear()
+            own.update(loaded)
+        self.param_groups = own_groups
         self.state.update(states)
 
     def adopted(self, param: Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -206,8 +215,8 @@ class LBAdamW(LBAdam):
 def _check_parameter(param: Tensor) -> None:
     if param.grad is not None and param.grad.is_sparse:
         raise RuntimeError("Adam does not support sparse gradients")
-    if isinstance(param, ScalingParameter) and param.stored.value.dtype != torch.float16:
-        raise TypeError(f"Adam needs ScalingParameters in kFloat16, not in {param.qtype.name}")
+    if isinstance(param, ScalingParameter) and param.home_qtype != Dtypes.kfloat16:
+        raise TypeError(f"Adam needs ScalingParameters in kFloat16, not in {param.home_qtype.name}")
 
 
 def _stored_gradient(gradient: Tensor) -> ScalingTensor:

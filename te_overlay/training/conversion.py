@@ -93,15 +93,22 @@ def convert(
                 module.__class__ = FP8Linear
             if _save_real_values not in module._state_dict_hooks.values():
                 module._register_state_dict_hook(_save_real_values)
+                module.register_load_state_dict_post_hook(_narrow_loaded_weights)
     data_parallel.prepare(model)
     return replacements
 
 
 def _save_real_values(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """float32 holds them exactly, and loads into any model, with or without te_overlay."""
+    """Plain float32 loads into any model. As in torch, writing to it changes the weight."""
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
         if isinstance(param, ScalingParameter) and state[prefix + name] is not param:
-            state[prefix + name] = param.stored.float()
+            state[prefix + name] = param.widened()
+
+
+def _narrow_loaded_weights(module: nn.Module, incompatible_keys: Any) -> None:
+    for param in module.parameters(recurse=False):
+        if isinstance(param, ScalingParameter):
+            param.narrow_()
 
 
 def initialize(

@@ -34,6 +34,7 @@ def prepare(model: nn.Module) -> None:
     # DDP spells a top-level parameter's name in both ways.
     names = {*ignored, *scaled, *(f".{name}" for name in scaled if "." not in name)}
     vars(model)["_ddp_params_and_buffers_to_ignore"] = sorted(names)
+    vars(model)["_scaled_weight_names"] = sorted(scaled)
     if _before_forward not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_before_forward)
         model.register_forward_hook(_after_forward)
@@ -58,8 +59,16 @@ def _wrapper_of(model: nn.Module) -> Any:
 @torch._disable_dynamo
 def _before_forward(model: nn.Module, args: Any) -> None:
     ddp = _wrapper_of(model)
+    if ddp is not None and ddp._join_config.enable:
+        raise NotImplementedError("converted models do not support DDP's join(), for uneven inputs")
     if ddp is None or vars(ddp).get("_has_scaled_weights"):
         return
+    for name, param in model.named_parameters():
+        if name in vars(model)["_scaled_weight_names"] and not isinstance(param, ScalingParameter):
+            raise RuntimeError(
+                f"{name} was replaced after the model was converted, so no one would synchronise "
+                "it. Change the model first, and convert it afterwards"
+            )
     vars(ddp)["_has_scaled_weights"] = True
     broadcast(model, ddp.process_group, dist.get_global_rank(ddp.process_group, 0))
 
@@ -68,6 +77,7 @@ def broadcast(model: nn.Module, group: Any, source_rank: int) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
     for param in _ours(model):
+        param.narrow_()
         # NCCL cannot send a model that is still on the CPU. DDP's first call will, later.
         if param.is_cuda or dist.get_backend(group) != "nccl":
             for part in (param.stored.value, param.meta.scale_inv, param.meta.amax):
@@ -117,13 +127,27 @@ def average_gradients(params: list[ScalingParameter], group: Any) -> None:
     """Every rank ends with the same bytes. A rank without some gradient counts as zero."""
     bucket: list[ScalingParameter] = []
     for param in params if dist.get_world_size(group) > 1 else ():
-        if param.requires_grad and param.numel():
+        if getattr(param.grad, "holds_average", False):
+            _average_running_sum(param.grad, group)
+        elif param.requires_grad and param.numel():
             bucket.append(param)
         if sum(each.numel() for each in bucket) >= _BUCKET_BYTES:
             _average(bucket, group)
             bucket = []
     if bucket:
         _average(bucket, group)
+
+
+def _average_running_sum(gradient: Any, group: Any) -> None:
+    """Accumulation without no_sync(). Rounding the sum to FP8 each time would stall its growth."""
+    mean = gradient.float() / dist.get_world_size(group)
+    dist.all_reduce(mean, group=group)
+    _mark_averaged(gradient.copy_(mean))
+
+
+def _mark_averaged(gradient: ScaledGradient) -> None:
+    gradient.holds_average = True
+    vars(gradient.meta)["is_averaged"] = True  # Any later write replaces the meta.
 
 
 def _as_fp8(param: ScalingParameter) -> ScalingTensor:
@@ -172,4 +196,4 @@ def _average(params: list[ScalingParameter], group: Any) -> None:
             GRADIENT_TYPE, scale[index].clone(), 1 / scale[index], amax[index, None].clone()
         )
         param.grad = ScaledGradient(ScalingTensor(values, meta), param.dtype)
-        vars(param.grad.meta)["is_averaged"] = True  # Any later write replaces the meta.
+        _mark_averaged(param.grad)

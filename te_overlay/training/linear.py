@@ -61,7 +61,8 @@ class _QuantizedLinear(torch.autograd.Function):
         tensors, ctx.rebuilders = zip(*map(_taken_apart, kept), strict=True)
         ctx.save_for_backward(*tensors[0], *tensors[1])
         ctx.call, ctx.weight_dtype = call._replace(quantized_weight=None), weight.dtype
-        return mx.matmul(inputs.rows, weights.rows.t(), x.dtype, bias=bias)
+        # Detached, because autograd forbids in-place operations on a view that was made here.
+        return mx.matmul(inputs.rows, weights.rows.t(), x.dtype, bias=bias).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable

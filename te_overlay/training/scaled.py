@@ -36,7 +36,8 @@ def zeros(like: Tensor, qtype: QType) -> ScalingTensor:
 class ScaledTensor(Tensor, ScalingTensor):  # type: ignore[misc]
     """Looks like a tensor of `dtype`. Its values are in `stored`, a contiguous ScalingTensor.
 
-    torch's operators read the real values. Those that write, through views too, quantize again.
+    torch's operators read the real values. Those that write, through views too, leave it stored as
+    float32: rounding would lose small changes, such as a moving average's.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -77,7 +78,11 @@ class ScaledTensor(Tensor, ScalingTensor):  # type: ignore[misc]
         return self._view_of(plain_values(self.stored, dtype))
 
     def _store(self, whole: Tensor) -> None:
-        self.stored.data = exact_cast(whole, self.stored.qtype)
+        with torch.inference_mode(False):
+            wide = cast(whole.detach(), Dtypes.kfloat32)
+            if self.qtype == wide.qtype:  # A state_dict may share this memory.
+                wide.value = self.stored.value.copy_(wide.value)
+        self.stored.data = wide
 
     # The torch.Tensor's side
 
@@ -105,11 +110,12 @@ class ScaledTensor(Tensor, ScalingTensor):  # type: ignore[misc]
             and new.numel() == new.stored.numel()
             and new.is_contiguous()
         )
+        dtype = new.dtype if isinstance(new, Tensor) else self.dtype
         if is_whole and new.stored.shape == new.shape and new.qtype == self.qtype:
             stored = new.stored
         else:
-            stored = exact_cast(plain_values(new).contiguous(), self.qtype)
-        dtype = new.dtype if isinstance(new, Tensor) else self.dtype
+            qtype = Dtypes.kfloat32 if dtype == self.dtype else self.qtype
+            stored = exact_cast(plain_values(new).contiguous(), qtype)
         Tensor.data.__set__(self, ScaledTensor(stored, dtype))  # type: ignore[attr-defined]
         self.stored = stored
 
@@ -134,13 +140,14 @@ class ScaledTensor(Tensor, ScalingTensor):  # type: ignore[misc]
     def _without_decoding(self, func: Any, args: Any, kwargs: Any) -> Any:
         kind = ScaledGradient if isinstance(self, ScaledGradient) else ScaledTensor
         if func.is_view and func is not aten.view.dtype:
-            geometry = self._view_of(self.stored.value)
-            views = func(geometry, *args, **kwargs)
-            return _pytree.tree_map(lambda view: kind(self.stored, self.dtype, view), views)
+            views = func(self._view_of(self.stored.value), *args, **kwargs)
+            with torch.inference_mode(self.is_inference()):
+                return _pytree.tree_map(lambda view: kind(self.stored, self.dtype, view), views)
         if func is aten._to_copy.default and kwargs.get("device", self.device) != self.device:
             moved: Any = self.stored.to(kwargs["device"])
             return kind(moved, kwargs.get("dtype", self.dtype), self)
-        if func in (aten.mul_.Tensor, aten.div_.Tensor) and not kwargs and self.is_whole():
+        can_rescale = self.is_whole() and (kind is ScaledGradient or self.qtype != Dtypes.kfloat32)
+        if func in (aten.mul_.Tensor, aten.div_.Tensor) and not kwargs and can_rescale:
             factor = args[0]
             if not isinstance(factor, Tensor) or (factor.numel() == 1 and type(factor) is Tensor):
                 (self.stored.mul_ if func is aten.mul_.Tensor else self.stored.div_)(factor)
@@ -152,7 +159,16 @@ class ScaledTensor(Tensor, ScalingTensor):  # type: ignore[misc]
 
 
 class ScaledGradient(ScaledTensor):
-    """FP8 until something is written to it. Then float32, or FP8 would lose small additions."""
+    """FP8 until something is written to it. Its marks are on `stored`, where views see them."""
+
+    @property
+    def holds_average(self) -> bool:
+        """Whether an average over all ranks has gone into it since it was zeroed."""
+        return vars(self.stored).get("holds_average", False)
+
+    @holds_average.setter
+    def holds_average(self, value: bool) -> None:
+        vars(self.stored)["holds_average"] = value
 
     @property
     def is_blank(self) -> bool:
@@ -161,7 +177,8 @@ class ScaledGradient(ScaledTensor):
 
     def _replace(self, stored: ScalingTensor, is_blank: bool = False) -> "ScaledGradient":
         self.stored.data = stored
-        vars(self.stored)["is_blank"] = is_blank  # Where all views of it see it.
+        vars(self.stored)["is_blank"] = is_blank
+        self.holds_average &= not is_blank
         return self
 
     def _store(self, whole: Tensor) -> None:
@@ -214,6 +231,7 @@ class ScalingParameter(ScaledTensor):
     """A parameter that is stored scaled, and whose gradient is stored in FP8."""
 
     _is_param = True
+    home_qtype: QType
 
     def __new__(
         cls, tensor: ScalingTensor, requires_grad: bool = True, dtype: torch.dtype = torch.float32
@@ -223,7 +241,20 @@ class ScalingParameter(ScaledTensor):
         if not value.is_contiguous() or value.storage_offset():
             value = value.clone(memory_format=torch.contiguous_format)
         stored = ScalingTensor(value, tensor.meta)
-        return super().__new__(cls, stored, dtype).requires_grad_(requires_grad)
+        self = super().__new__(cls, stored, dtype).requires_grad_(requires_grad)
+        self.home_qtype = stored.qtype
+        return self
+
+    def widened(self) -> Tensor:
+        """Its real values as plain float32, which is its storage until `narrow_`."""
+        self._store(self.stored.float())
+        return self.stored.value.detach()
+
+    def narrow_(self) -> None:
+        """Back to the type that it was made with, after a write."""
+        if self.qtype != self.home_qtype:
+            with torch.inference_mode(False):
+                self.stored.data = exact_cast(self.stored.float(), self.home_qtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return ScalingParameter, (self.stored, self.requires_grad, self.dtype)

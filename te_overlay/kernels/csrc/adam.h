@@ -137,15 +137,20 @@ HOST_DEVICE uint16_t first_word_noise(uint64_t seed, int64_t position) {
   return static_cast<uint16_t>((seed >> 32) + position * kWordNoiseStep);
 }
 
+// To float16's precision, by the low bits of `noise`.
+template <class F>
+HOST_DEVICE F round_to_half(F value, UnsignedLike<F> noise) {
+  constexpr int32_t kDropped = (1 << minifloat(Format::kFloat16).dropped_bits()) - 1;
+  const auto dithered = bit_cast<IntLike<F>>(bit_cast<UnsignedLike<F>>(value) + (noise & kDropped));
+  // The maximum keeps the noise from carrying a GPU's NaN, all ones, into the sign.
+  return as_float(at_least(dithered, as_int(value)) & ~kDropped);
+}
+
 // The weight and a low-bit variance come out as values that float16 holds.
 template <bool LowBit, class F>
 HOST_DEVICE void adam_update(F& weight, F& momentum, F& variance, F gradient, UnsignedLike<F> noise,
                              const AdamScales& k) {
-  using I = IntLike<F>;
-  using U = UnsignedLike<F>;
   constexpr Minifloat kHalf = minifloat(Format::kFloat16);
-  constexpr int32_t kDropped = (1 << kHalf.dropped_bits()) - 1;
-
   const F g = multiply_add(weight, k.l2, gradient * k.gradient);
   momentum = multiply_add(momentum, k.keep_momentum, g * k.add_momentum);
   variance = multiply_add(g * k.add_variance, g, variance * k.keep_variance);
@@ -154,10 +159,7 @@ HOST_DEVICE void adam_update(F& weight, F& momentum, F& variance, F gradient, Un
   const F quotient = momentum / (Lanes<sizeof(F)>::sqrt(variance) + k.epsilon);
   const F update =
       at_least(splat<F>(-k.largest_update), at_most(splat<F>(k.largest_update), quotient));
-  const I exact = as_int(multiply_add(update, k.step, weight * k.keep_weight));
-  // The maximum keeps the noise from carrying a GPU's NaN, all ones, into the sign.
-  weight =
-      as_float(at_least(bit_cast<I>(bit_cast<U>(exact) + (noise & kDropped)), exact) & ~kDropped);
+  weight = round_to_half(multiply_add(update, k.step, weight * k.keep_weight), noise);
 
   if constexpr (LowBit) {
     // A variance that became zero would forget how large its gradients were.
@@ -165,8 +167,7 @@ HOST_DEVICE void adam_update(F& weight, F& momentum, F& variance, F gradient, Un
     // Subnormals have the steps of the first binade, so they are rounded there.
     const F lift =
         floored < as_float(kHalf.min_normal()) ? splat<F>(as_float(kHalf.min_normal())) : F{};
-    const U dithered = bit_cast<U>(floored + lift) + (noise >> (32 - kHalf.dropped_bits()));
-    variance = as_float(bit_cast<I>(dithered) & ~kDropped) - lift;
+    variance = round_to_half(floored + lift, noise >> (32 - kHalf.dropped_bits())) - lift;
   }
 }
 

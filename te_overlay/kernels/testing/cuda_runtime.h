@@ -136,6 +136,8 @@ inline int __shfl_xor_sync(unsigned, int value, int distance) {
 
 inline int __ffs(int value) { return __builtin_ffs(value); }
 
+inline void __stwb(uint4* address, uint4 value) { *address = value; }
+
 inline void atomicMax(int* address, int value) { *address = *address > value ? *address : value; }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {

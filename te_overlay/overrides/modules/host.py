@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ class Host:
         self.base: Any = importlib.import_module("transformer_engine.pytorch.module.base")
         self.manager = self.base.FP8GlobalStateManager
         self.is_te1 = hasattr(self.manager, "fp8_autocast_enter")
+        # A checkpoint() that looks at the grad mode also recomputes modules that are in eval mode.
+        checkpoint = importlib.import_module("transformer_engine.pytorch.distributed").checkpoint
+        self.recomputes_in_eval = "is_grad_enabled" in inspect.unwrap(checkpoint).__code__.co_names
         self.refusals: dict[type, str | None] = {}
         self.emulates = False  # Whether an emulated recipe has ever been entered.
 

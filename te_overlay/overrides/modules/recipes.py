@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from te_overlay import formats, mx
 from te_overlay.overrides.modules.host import IS_FIRST_MODULE, host, kind_of
 from te_overlay.training import quantizers
@@ -100,12 +102,13 @@ def bookkeeping(module: Any, recipe: Any, gemms: int) -> Iterator[None]:
         finally:
             te.manager.restore_fp8_meta_tensors(meta)
         return
-    module.init_fp8_metadata(num_gemms=gemms)
-    if is_delayed:
-        if not te.manager.fp8_graph_capturing():
+    with torch.inference_mode(False):  # Later calls update this state in place.
+        module.init_fp8_metadata(num_gemms=gemms)
+        if is_delayed and not te.manager.fp8_graph_capturing():
             te.manager.add_fp8_tensors_to_global_buffer(meta)
-        if te.base.is_fp8_activation_recompute_enabled():
-            te.manager.copy_forward_fp8_meta_tensors_for_recompute(meta)
+    may_recompute = module.training or te.recomputes_in_eval
+    if is_delayed and may_recompute and te.base.is_fp8_activation_recompute_enabled():
+        te.manager.copy_forward_fp8_meta_tensors_for_recompute(meta)
     yield
 
 

@@ -1,7 +1,6 @@
 // From torch's tensors to the kernels' pointers. Every check comes before the first write.
 #pragma once
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
@@ -65,6 +64,9 @@ inline bool holds(at::ScalarType dtype, Format format) {
   return dtype == at::kByte || dtype == at::kChar;
 }
 
+// Larger than any memory, and small enough to pad and to count in bits without overflow.
+inline bool is_plausible_size(int64_t size) { return size >= 0 && size < int64_t{1} << 48; }
+
 // The bytes from a tensor's first element to the end of its last.
 inline int64_t span(const Tensor& tensor) {
   if (tensor.numel() == 0) return 0;
@@ -77,6 +79,18 @@ inline bool spans_meet(const Tensor& a, const Tensor& b) {
   const auto *first = static_cast<const char*>(a.const_data_ptr()),
              *second = static_cast<const char*>(b.const_data_ptr());
   return first < second + span(b) && second < first + span(a);
+}
+
+// For tensors of bytes. Slices of one wide buffer interleave, so only marking them can tell.
+inline bool share_bytes(const Tensor& a, const Tensor& b) {
+  if (!spans_meet(a, b)) return false;
+  const int64_t gap =
+      static_cast<const char*>(b.const_data_ptr()) - static_cast<const char*>(a.const_data_ptr());
+  if (gap < 0) return share_bytes(b, a);
+  const auto options = at::TensorOptions(at::kCPU).dtype(at::kBool);
+  const Tensor marks = a.new_zeros(std::max(span(a), gap + span(b)), options);
+  marks.as_strided(a.sizes(), a.strides(), 0).fill_(true);
+  return marks.as_strided(b.sizes(), b.strides(), gap).any().item<bool>();
 }
 
 // One operator call: makes its device current, and checks each argument against it.
@@ -128,11 +142,7 @@ class Call {
     if (tensor.numel() == 0) return;
     TORCH_CHECK_VALUE(!overlaps_itself(tensor), name, " has elements that share memory");
     for (const Tensor* other : outputs_) {
-      const auto overlap = at::get_overlap_status(tensor, *other);
-      TORCH_CHECK_VALUE(overlap != at::MemOverlapStatus::Full &&
-                            overlap != at::MemOverlapStatus::Partial &&
-                            tensor.const_data_ptr() != other->const_data_ptr(),
-                        name, " shares memory with another output");
+      TORCH_CHECK_VALUE(!share_bytes(tensor, *other), name, " shares memory with another output");
     }
     outputs_.push_back(&tensor);
   }

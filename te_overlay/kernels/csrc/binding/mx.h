@@ -151,11 +151,12 @@ inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name elem
   call.check_input(codes, "the tensor of codes", Format::kNone);
   call.check_input(scales, "the tensor of scales", Format::kNone);
   TORCH_CHECK_VALUE(codes.dim() > 0, "the codes need an axis");
+  TORCH_CHECK_VALUE(is_plausible_size(length), "the length is out of range: ", length);
   at::DimVector shape(codes.sizes());
   shape.back() = length;
-  const Tensor output = codes.new_empty(shape, dtype);
   job.input = Blocks(rows_in(shape), length, job.format, layout_named(layout));
   check_sizes(job.input, codes, scales);
+  const Tensor output = codes.new_empty(shape, dtype);
   if (output.numel() == 0) return output;
 
   const Tensor dense_codes = codes.contiguous(), dense_scales = scales.contiguous();

@@ -6,7 +6,7 @@
 namespace te_overlay {
 
 inline Swizzle plan_swizzle(at::IntArrayRef shape, Name layout, bool columnwise) {
-  TORCH_CHECK_VALUE(shape.size() == 2 && shape[0] >= 0 && shape[1] >= 0,
+  TORCH_CHECK_VALUE(shape.size() == 2 && is_plausible_size(shape[0]) && is_plausible_size(shape[1]),
                     "scales must be a 2-D matrix, not of shape ", shape);
   const Swizzle job{shape[columnwise], shape[!columnwise], layout_named(layout)};
   TORCH_CHECK_VALUE(job.layout != Layout::kPlain, "the plain layout needs no swizzle");
@@ -31,10 +31,11 @@ inline Tensor unswizzle(const Tensor& swizzled, at::IntArrayRef shape, Name layo
   Call call(swizzled);
   Swizzle job = plan_swizzle(shape, layout, columnwise);
   call.check_input(swizzled, "the tensor of scales", Format::kNone);
+  const double bytes = static_cast<double>(job.padded_rows()) * job.padded_columns();
+  TORCH_CHECK_VALUE(swizzled.numel() == bytes, shape, " scales take ", job.padded_rows(), " x ",
+                    job.padded_columns(), " bytes in the ", layout, " layout, not ",
+                    swizzled.numel());
   const Tensor plain = empty_bytes(swizzled, shape);
-  const int64_t bytes = job.padded_rows() * job.padded_columns();
-  TORCH_CHECK_VALUE(swizzled.numel() == bytes, shape, " scales take ", bytes, " bytes in the ",
-                    layout, " layout, not ", swizzled.numel());
   if (bytes == 0) return plain;
   const Tensor input = swizzled.contiguous();
   job.plain = columnwise ? output_matrix(plain).t() : output_matrix(plain);

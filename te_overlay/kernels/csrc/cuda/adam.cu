@@ -72,7 +72,7 @@ __device__ __forceinline__ void step_span(const Adam& job, int index, int64_t be
 }
 
 template <bool LowBit, Format Gradient>
-__global__ void __launch_bounds__(kThreads) step(const __grid_constant__ Adam job) {
+__global__ void __launch_bounds__(kThreads, 2) step(const __grid_constant__ Adam job) {
   int64_t span = blockIdx.x;
   for (int index = 0; index < job.count; ++index) {
     const int64_t spans = ceil_div(job.tensors[index].count, kElementsPerBlock);

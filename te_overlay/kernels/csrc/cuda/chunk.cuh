@@ -50,10 +50,15 @@ struct Chunk {
     return chunk;
   }
 
+  // To global memory.
   __device__ __forceinline__ void store(T* to, int64_t stride, int64_t count) const {
     const bool whole = stride == 1 && count >= Count;
     if (whole && kWords % 4 == 0 && is_aligned(to, 16)) {
-      copy_out<uint4>(to);
+      // The compiler would merge plain stores with the narrower ones below, and keep those.
+      UNROLLED for (int i = 0; i < kWords / 4; ++i) {
+        const uint32_t* four = &words[4 * i];
+        __stwb(reinterpret_cast<uint4*>(to) + i, uint4{four[0], four[1], four[2], four[3]});
+      }
     } else if (whole && kWords == 2 && is_aligned(to, 8)) {
       copy_out<uint2>(to);
     } else if (whole && is_aligned(to, 4)) {

@@ -55,7 +55,9 @@ __device__ __forceinline__ void raise_to(float* shared, int32_t bits) {
   __syncthreads();
   if (threadIdx.x == 0) {
     for (int32_t other : of_warp) bits = at_least(other, bits);
-    atomicMax(reinterpret_cast<int*>(shared), bits);
+    // Most blocks have nothing to add, and atomics on one address wait for each other.
+    int* slot = reinterpret_cast<int*>(shared);
+    if (bits > *static_cast<volatile int*>(slot)) atomicMax(slot, bits);
   }
   __syncthreads();
 }

@@ -150,7 +150,9 @@ void run(const Quantize& job, Stream stream) {
     // A block that is wider than a tile needs a pass of its own.
     if (job.along_rows.scales && (!job.along_columns.scales || job.format.block > kTileColumns)) {
       const int64_t chunks = job.along_rows.rows * chunks_per_row(job);
-      launch(quantize_rows<kSource>, ceil_div(chunks, kThreads), job, stream);
+      // Where that still fills the GPU, a thread takes four chunks, to pay for its set-up.
+      const int chunks_per_thread = chunks >= 1 << 20 ? 4 : 1;
+      launch(quantize_rows<kSource>, ceil_div(chunks, chunks_per_thread * kThreads), job, stream);
       tiled.along_rows = {};
     }
     if (!job.along_columns.scales) return;

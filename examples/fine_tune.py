@@ -1,0 +1,75 @@
+"""Fine-tunes a Hugging Face model on a text file: float32 AdamW, then MS-AMP's O1 and O2."""
+
+import gc
+
+import torch
+from runs import parser_for, read_text, report, split, train
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+import te_overlay
+
+# isort: split
+import msamp
+
+SMALL_LLAMA = LlamaConfig(
+    vocab_size=256,
+    hidden_size=128,
+    intermediate_size=344,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+)
+
+
+def bytes_per_parameter(parameters, optimizer):
+    """Weights, gradients and optimizer states."""
+    tensors = [x for p in parameters for x in (p, p.grad, *optimizer.state[p].values())]
+    stored = [getattr(x, "stored", x) for x in tensors if isinstance(x, torch.Tensor)]
+    parts = [
+        (x.value, x.meta.scale, x.meta.scale_inv, x.meta.amax)
+        if isinstance(x, te_overlay.ScalingTensor)
+        else (x,)
+        for x in stored
+    ]
+    return sum(x.nbytes for each in parts for x in each) / sum(p.numel() for p in parameters)
+
+
+def run(level, arguments, rows, held_out):
+    gc.collect()  # The run before holds its model in a cycle.
+    torch.manual_seed(arguments.seed)
+    if arguments.from_scratch:
+        model, rate, batch = AutoModelForCausalLM.from_config(SMALL_LLAMA), 2e-3, 8
+    else:
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+        rate, batch = 1e-4, 2
+    model.to(arguments.device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+    if level != "float32":
+        model, optimizer = msamp.initialize(model, optimizer, opt_level=level)
+
+    batches = rows[torch.randint(len(rows), (arguments.steps, batch))]
+    held_out = held_out[:: len(held_out) // (12 * batch) + 1].split(batch)
+    result = train(level, model, optimizer, lambda x: model(x, labels=x).loss, batches, held_out)
+
+    everything = list(model.parameters())
+    converted = [p for p in everything if isinstance(p, te_overlay.ScalingParameter)]
+    for what, parameters in {"the whole model": everything, "converted layers": converted}.items():
+        if parameters:
+            size = bytes_per_parameter(parameters, optimizer)
+            print(f"{level}, {what}: {size:.2f} bytes a parameter")
+    return result
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__, steps=60, plot="fine_tune.png")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--from-scratch", action="store_true", help="a small Llama, on bytes")
+    arguments = parser.parse_args()
+    text = read_text(arguments.text)
+    if arguments.from_scratch:
+        tokens = list(text.encode())
+    else:
+        tokens = AutoTokenizer.from_pretrained(arguments.model).encode(text, verbose=False)
+    data = split(tokens, 128, arguments.device)
+    report(
+        {level: run(level, arguments, *data) for level in ("float32", "O1", "O2")}, arguments.plot
+    )
