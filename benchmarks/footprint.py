@@ -57,23 +57,22 @@ def calls(x):
     scaled, blocks = te_overlay.cast(x, Dtypes.kfloat16), mx.quantize(x, "e2m1")
     weight = te_overlay.ScalingParameter(scaled.clone())
     weight.grad = weight.keep_gradient(x)
+    fp8 = Dtypes.kfloat8_e4m3
     return {
-        "cast": (lambda: te_overlay.cast(x, Dtypes.kfloat8_e4m3), 1),
-        "ScalingTensor cast+transpose": (lambda: fused_cast_transpose(scaled, Dtypes.kfloat8_e4m3), 2),
-        "quantize e4m3, both axes": (lambda: mx.quantize_both(x, "e4m3", layout="nvidia"), 2 + 1 / 16),
+        "cast": (lambda: te_overlay.cast(x, fp8), 1),
+        "ScalingTensor cast+transpose": (lambda: fused_cast_transpose(scaled, fp8), 2),
+        "quantize e4m3, both": (lambda: mx.quantize_both(x, "e4m3", layout="nvidia"), 2 + 1 / 16),
         "quantize nvfp4": (lambda: mx.quantize(x, "nvfp4"), 1 / 2 + 1 / 16),
         "dequantize e2m1": (lambda: blocks.dequantize(x.dtype), 2),
         "AdamW step, O2": (te_overlay.LBAdamW([weight]).step, 0),
-    }  # fmt: skip
+    }
 
 
 if __name__ == "__main__":
     arguments = parse_arguments(__doc__, ["8192x8192", "81920x8192"])
     device = arguments.device
     print(f"{hardware(device)}; torch {torch.__version__}\n")
-    print(
-        "| Work | Shape | Time | Time for an element | Peak bytes for an element | Of them, results |"
-    )
+    print("| Work | Shape | Time | For an element: time | peak bytes | bytes of results |")
     print("|---|---|---|---|---|---|")
     for rows, columns in arguments.shapes:
         x = torch.randn(columns, device=device) * torch.randn(rows, 1, device=device)

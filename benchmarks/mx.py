@@ -68,11 +68,11 @@ def dequantize(table, x, element):
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments(__doc__, ["32x32", "4096x4096"])
+    arguments = parse_arguments(__doc__, ["4096x4096", "32x32"])
     table = Table(arguments)
     for shape in arguments.shapes:
         x = torch.randn(shape, device=table.device, dtype=torch.bfloat16)
-        for element in ELEMENTS:
+        for element in ELEMENTS if x.numel() > 1 << 16 else ["e4m3"]:
             for axes in [(1,), (0,), (1, 0)]:
                 for layout in ("plain", "nvidia"):
                     quantize(table, x, element, axes, layout)

@@ -27,7 +27,7 @@ CPU_SLOWDOWN = 15
 
 
 def checks(device):
-    """They run side by side. On the CPU, each is the nearest thing that a CPU can do."""
+    """On the CPU, each is the nearest thing that a CPU can do."""
     huge = (*PYTEST, "--huge", "-m", "huge and gpu" if device == "cuda" else "huge and not gpu")
     if device == "cpu":
         return {
@@ -58,6 +58,10 @@ def checks(device):
         "graph capture": (*PYTEST, "tests/test_gpu_parity.py", "-k", "graphs"),
         "over 2^31 elements": huge,
     }
+
+
+def benchmark(name, device):
+    return (*PYTHON, f"benchmarks.{name}", f"--device={device}")
 
 
 def run_part(name, command, limit, logs):
@@ -109,15 +113,19 @@ def main():
 
     doctor = (*PYTHON, "te_overlay", "doctor")
     results = {"doctor": run_part("doctor", doctor, BUILD_LIMIT * factor, logs)}
-    with ThreadPoolExecutor(os.cpu_count() // 2 or 1) as pool:
+    with ThreadPoolExecutor(16 if device == "cuda" else 1) as pool:
         running = {
             name: pool.submit(run_part, name, command, CHECK_LIMIT * factor, logs)
             for name, command in checks(device).items()
         }
+        # A GPU's machine has cores to spare, so the peers fill torch.compile's cache meanwhile.
+        for name in ("casts", "mx", "matmul", "training") if device == "cuda" else ():
+            pool.submit(
+                run_part, f"warm-up, {name}", benchmark(name, device), CHECK_LIMIT * factor, logs
+            )
     results |= {name: future.result() for name, future in running.items()}
     for name, limit in BENCHMARK_LIMITS.items():
-        command = (*PYTHON, f"benchmarks.{name}", f"--device={device}")
-        results[name] = run_part(name, command, limit * factor, logs)
+        results[name] = run_part(name, benchmark(name, device), limit * factor, logs)
 
     stem = f"benchmarks-{device}"
     page = [

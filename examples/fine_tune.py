@@ -23,7 +23,7 @@ SMALL_LLAMA = LlamaConfig(
 def bytes_per_parameter(parameters, optimizer):
     """Weights, gradients and optimizer states."""
     tensors = [x for p in parameters for x in (p, p.grad, *optimizer.state[p].values())]
-    stored = [getattr(x, "stored", x) for x in tensors if isinstance(x, torch.Tensor)]
+    stored = [getattr(x, "stored", x) for x in tensors if hasattr(x, "shape")]
     parts = [
         (x.value, x.meta.scale, x.meta.scale_inv, x.meta.amax)
         if isinstance(x, te_overlay.ScalingTensor)
@@ -37,17 +37,18 @@ def run(level, arguments, rows, held_out):
     gc.collect()  # The run before holds its model in a cycle.
     torch.manual_seed(arguments.seed)
     if arguments.from_scratch:
-        model, rate, batch = AutoModelForCausalLM.from_config(SMALL_LLAMA), 2e-3, 8
+        model = AutoModelForCausalLM.from_config(SMALL_LLAMA)
+        rate, batch, tested = 2e-3, 8, 400
     else:
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-        rate, batch = 1e-4, 2
+        rate, batch, tested = 1e-4, 2, 24
     model.to(arguments.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     if level != "float32":
         model, optimizer = msamp.initialize(model, optimizer, opt_level=level)
 
     batches = rows[torch.randint(len(rows), (arguments.steps, batch))]
-    held_out = held_out[:: len(held_out) // (12 * batch) + 1].split(batch)
+    held_out = held_out[:: len(held_out) // tested + 1].split(batch)
     result = train(level, model, optimizer, lambda x: model(x, labels=x).loss, batches, held_out)
 
     everything = list(model.parameters())

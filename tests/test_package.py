@@ -1,6 +1,8 @@
 """The package as users get it: installed elsewhere, read-only, and running the example."""
 
+import math
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from te_overlay.kernels import build
-from tests.helpers import ROOT, run, varied
+from tests.helpers import ROOT, needs_te, run, varied
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -90,3 +92,29 @@ def test_the_mx_examples(tmp_path, model):
 def test_the_padding_example(model):
     result = run(sys.executable, ROOT / "examples/pad_gpt2_head.py", model)
     assert "lm_head: (77, 131) padded to (80, 136)" in result.stdout
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a text.txt").write_text("Zwölf Boxkämpfer jagen Viktor.\r\n" * 60, "utf-8-sig")
+    return tmp_path / "a text.txt"
+
+
+def test_the_fine_tuning_example(tmp_path, text):
+    pytest.importorskip("transformers")
+    command = (sys.executable, ROOT / "examples/fine_tune.py", text, "--from-scratch", "--steps=5")
+    result = run(*command, cwd=tmp_path)
+    assert "O2, converted layers: 6.00 bytes" in result.stdout
+    assert (tmp_path / "fine_tune.png").stat().st_size
+    text.write_text("Too wide.", "utf-16")
+    assert "as UTF-8" in run(*command, cwd=tmp_path, check=False).stderr
+
+
+@pytest.mark.te
+@needs_te(2)
+def test_the_recipes_example(tmp_path, text):
+    pytest.importorskip("matplotlib"), pytest.importorskip("tqdm")
+    script = ROOT / "examples/train_te_recipes.py"
+    result = run(sys.executable, script, text, "--steps=10", cwd=tmp_path)
+    losses = [float(loss) for loss in re.findall(r"(\d\.\d{4})  [+-]", result.stdout)]
+    assert len(losses) == 5 and max(losses) < math.log(256) - 1

@@ -13,6 +13,9 @@ struct Matrix {
   HOST_DEVICE T* at(int64_t row, int64_t column) const {
     return static_cast<T*>(data) + row * row_stride + column * column_stride;
   }
+  // Whether neighbours in memory are in one column, as in a transposed view.
+  bool runs_down() const { return row_stride > 0 && row_stride < column_stride; }
+
   HOST_DEVICE Matrix t() const { return {data, column_stride, row_stride}; }
 };
 

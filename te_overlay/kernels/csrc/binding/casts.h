@@ -71,10 +71,10 @@ class Conversion {
     output_ = output_.view(shape);
   }
 
-  // The kernels are fastest along unit strides, so a transposed view swaps the roles of the axes.
+  // The kernels are fastest along short strides, so a transposed view swaps the roles of the axes.
   void follow_memory_order() {
     const auto by_columns = [](const Matrix& m) { return m.row_stride < m.column_stride; };
-    if (job.columns == 1 || (job.rows > 1 && job.input.row_stride == 1 && by_columns(job.input))) {
+    if (job.columns == 1 || (job.rows > 1 && job.input.runs_down())) {
       std::swap(job.rows, job.columns);
       job.input = job.input.t();
       job.output = job.output.t();

@@ -90,9 +90,8 @@ inline void launch_quantize(Quantize job, Stream stream) {
     quantize_with_tasks(job, job.input, job.along_rows, stream);
     return quantize_with_tasks(job, job.input.t(), job.along_columns, stream);
   }
-  // The kernels are fastest along unit strides, so a transposed view swaps the roles of the axes.
-  if (job.input.rows > 1 && job.input.matrix.row_stride == 1 &&
-      job.input.matrix.column_stride > 1) {
+  // The kernels are fastest along short strides, so a transposed view swaps the roles of the axes.
+  if (job.input.rows > 1 && job.input.matrix.runs_down()) {
     job.input = job.input.t();
     std::swap(job.along_rows, job.along_columns);
   }
