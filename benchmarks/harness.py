@@ -104,12 +104,13 @@ class Table:
         """`bytes_moved` counts reads and writes; the copy moves as many."""
         if self.only not in work:
             return
-        peers, expected = {}, ours()
+        peers, failed, expected = {}, [], ours()
         for name, peer in make_peers().items():
             try:
                 result = peer()
             except Exception as error:  # Such as a kernel for another GPU generation.
                 warnings.warn(f"{name} cannot run {work}: {error!r:.200}", stacklevel=2)
+                failed.append(f"{name} FAILS")
                 continue
             assert agree(expected, result), f"{work}: we differ from {name}"
             peers[name] = peer
@@ -120,7 +121,7 @@ class Table:
             work,
             " x ".join(map(str, shape)),
             duration(times["ours"]),
-            ", ".join(f"{name} {duration(times[name])}" for name in peers),
+            ", ".join([*(f"{name} {duration(times[name])}" for name in peers), *failed]),
             f"{min(times[name] for name in peers) / times['ours']:.2f}x" if peers else "",
             f"{times['copy'] / times['ours']:.0%}" if bytes_moved > 1 << 20 else "",
         ]

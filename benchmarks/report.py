@@ -88,7 +88,7 @@ def plot(text, path):
         row[0].strip("| "): float(row[4].rstrip("x"))
         for row in rows
         if row[1] in ("4096 x 4096", "8320 x 1028", "4 x 4096 x 4096")
-        and not re.search("e5m2|e3m2|swizzled|te.Linear", row[0])
+        and not re.search("e5m2|e3m2|swizzled|inear", row[0])
     }
     axes = Figure(figsize=(7, 1 + len(bars) / 4), layout="constrained").subplots()
     axes.bar_label(axes.barh(list(bars), list(bars.values())), fmt=" %.1fx")

@@ -3,6 +3,7 @@
 The TE rows need a real Transformer Engine 2.x.
 """
 
+import functools
 import importlib.util
 from unittest import mock
 
@@ -11,6 +12,9 @@ from torch import nn
 
 import te_overlay
 from benchmarks.harness import Table, microseconds, parse_arguments
+from te_overlay import mx
+from te_overlay.training.linear import Recipe, quantized_linear
+from te_overlay.training.quantizers import BlockScaling
 
 
 def anything(*results):
@@ -68,56 +72,66 @@ def torchao_layer(x, weight, upstream, compiled):
     return lambda: [rounded(a) @ rounded(b).t() for a, b in pairs]
 
 
+def passes(forward, weight, tokens):
+    """A layer's forward and backward pass, and the three matrices in them."""
+    both = torch.randn(2, tokens, len(weight), generator=torch.Generator().manual_seed(0))
+    x, upstream = both.to(weight.device, weight.dtype)
+    x.requires_grad_()
+
+    def run():
+        result = forward(x)
+        return [result, *torch.autograd.grad(result, (x, weight), upstream)]
+
+    return run, (x.detach(), weight.detach(), upstream)
+
+
+def mxfp8_layer(table, name, forward, weight, tokens):
+    ours, operands = passes(forward, weight, tokens)
+
+    def agree(ours, theirs):
+        return all(map(within_fp8_error, ours, theirs))
+
+    def peers():
+        return {
+            "unquantized": passes(lambda x: nn.functional.linear(x, weight), weight, tokens)[0],
+            "torchao eager": torchao_layer(*operands, compiled=False),
+            "torchao compiled": torchao_layer(*operands, compiled=True),
+        }
+
+    table.row(f"{name}, MXFP8", (tokens, len(weight)), ours, peers, agree=agree)
+
+
+def layer_dtype(table):
+    return torch.float32 if table.device == "cpu" else torch.bfloat16
+
+
+def own_layer(table, tokens, features):
+    weight = nn.Linear(features, features, device=table.device, dtype=layer_dtype(table)).weight
+    recipe = Recipe(*[BlockScaling(mx.BlockFormat("e4m3"))] * 3)
+    forward = functools.partial(quantized_linear, weight=weight, bias=None, recipe=recipe)
+    mxfp8_layer(table, "quantized linear", forward, weight, tokens)
+
+
 def te_layers(table, tokens, features):
     import transformer_engine.pytorch as te
     from transformer_engine.common import recipe
 
-    like = {
-        "device": table.device,
-        "dtype": torch.float32 if table.device == "cpu" else torch.bfloat16,
-    }
-    layer = te.Linear(
-        features, features, bias=False, device=table.device, params_dtype=like["dtype"]
-    )
+    options = {"device": table.device, "params_dtype": layer_dtype(table)}
+    layer = te.Linear(features, features, bias=False, **options)
 
-    def job(rows, used=None):
-        x, upstream = torch.randn(2, rows, features, generator=torch.Generator().manual_seed(0)).to(
-            **like
-        )
-        x.requires_grad_()
+    def under(used):
+        def forward(x):
+            with te.fp8_autocast(fp8_recipe=used):
+                return layer(x)
 
-        def run():
-            with te.fp8_autocast(enabled=used is not None, fp8_recipe=used):
-                result = layer(x) if used else nn.functional.linear(x, layer.weight)
-            return [result, *torch.autograd.grad(result, (x, layer.weight), upstream)]
+        return forward
 
-        return run, (x.detach(), layer.weight.detach(), upstream)
-
-    shape, (emulated, operands) = (tokens, features), job(tokens, recipe.MXFP8BlockScaling())
-
-    def peers():
-        theirs = {
-            f"torchao {how}": torchao_layer(*operands, how == "compiled")
-            for how in ("eager", "compiled")
-        }
-        return {"unquantized": job(tokens)[0], **theirs}
-
-    table.row(
-        "te.Linear, MXFP8",
-        shape,
-        emulated,
-        peers,
-        agree=lambda a, b: all(map(within_fp8_error, a, b)),
-    )
+    mxfp8_layer(table, "te.Linear", under(recipe.MXFP8BlockScaling()), layer.weight, tokens)
     if table.device != "cpu":
-        padded, aligned = (job(rows, recipe.DelayedScaling())[0] for rows in (tokens - 1, tokens))
-        table.row(
-            "te.Linear, one token short",
-            shape,
-            padded,
-            lambda: {"aligned": aligned},
-            agree=anything,
-        )
+        delayed = under(recipe.DelayedScaling())
+        padded, aligned = (passes(delayed, layer.weight, rows)[0] for rows in (tokens - 1, tokens))
+        name, shape = "te.Linear, one token short", (tokens, features)
+        table.row(name, shape, padded, lambda: {"aligned": aligned}, agree=anything)
 
 
 def module_pass_through_microseconds():
@@ -145,6 +159,8 @@ if __name__ == "__main__":
     table = Table(arguments)
     for count, shape in [(4, (4096, 4096)), (120, (576, 1536)), (8, (256, 256))]:
         adam(table, count, shape)
+    for shape in arguments.shapes:
+        own_layer(table, *shape)
     if importlib.util.find_spec("transformer_engine"):
         for shape in arguments.shapes:
             te_layers(table, *shape)
