@@ -13,7 +13,7 @@ import torch
 import te_overlay
 from benchmarks.harness import duration, hardware, medians, parse_arguments
 from te_overlay import Dtypes, mx
-from te_overlay.scaling import fused_cast_transpose
+from te_overlay.overrides.te1.wrappers import fp8_cast_transpose_fused
 
 
 def seconds_in_new_process(setup, statement, **environment):
@@ -57,10 +57,14 @@ def calls(x):
     scaled, blocks = te_overlay.cast(x, Dtypes.kfloat16), mx.quantize(x, "e2m1")
     weight = te_overlay.ScalingParameter(scaled.clone())
     weight.grad = weight.keep_gradient(x)
-    fp8 = Dtypes.kfloat8_e4m3
+    fp8, scale_inv = Dtypes.kfloat8_e4m3, x.new_ones(1, dtype=torch.float32)
+
+    def cast_transpose():
+        return fp8_cast_transpose_fused(scaled, None, None, fp8, scale_inv=scale_inv)
+
     return {
         "cast": (lambda: te_overlay.cast(x, fp8), 1),
-        "ScalingTensor cast+transpose": (lambda: fused_cast_transpose(scaled, fp8), 2),
+        "ScalingTensor cast+transpose": (cast_transpose, 2),
         "quantize e4m3, both": (lambda: mx.quantize_both(x, "e4m3", layout="nvidia"), 2 + 1 / 16),
         "quantize nvfp4": (lambda: mx.quantize(x, "nvfp4"), 1 / 2 + 1 / 16),
         "dequantize e2m1": (lambda: blocks.dequantize(x.dtype), 2),

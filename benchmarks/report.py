@@ -64,11 +64,13 @@ def benchmark(name, device):
     return (*PYTHON, f"benchmarks.{name}", f"--device={device}")
 
 
+def file_of(name, suffix, logs):
+    return logs / (re.sub(r"\W+", "-", name) + suffix)
+
+
 def run_part(name, command, limit, logs):
-    """Returns the verdict, and whatever the part had printed by its end."""
-    stem, start = logs / re.sub(r"\W+", "-", name), time.perf_counter()
-    output, errors = stem.with_suffix(".log"), stem.with_suffix(".err")
-    with output.open("w") as out, errors.open("w") as err:
+    output, start = file_of(name, ".log", logs), time.perf_counter()
+    with output.open("w") as out, output.with_suffix(".err").open("w") as err:
         part = subprocess.Popen(command, cwd=ROOT, stdout=out, stderr=err, start_new_session=True)
     try:
         verdict = "passed" if part.wait(limit) == 0 else "FAILED"
@@ -76,8 +78,8 @@ def run_part(name, command, limit, logs):
         os.killpg(part.pid, signal.SIGKILL)
         part.wait()
         verdict = "OUT OF TIME"
+    output.with_suffix(".verdict").write_text(verdict)
     print(f"{name}: {verdict}, {time.perf_counter() - start:.0f} s; see {output}", flush=True)
-    return verdict, output.read_text()
 
 
 def plot(text, path):
@@ -98,48 +100,60 @@ def plot(text, path):
     axes.figure.savefig(path, dpi=100)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    parser.add_argument("--output", type=Path, default=ROOT / "docs", help="for the page and plot")
-    parser.add_argument("--logs", type=Path, default=ROOT / "build/report")
-    parser.add_argument("--time-factor", type=float, help="multiplies every time limit")
-    arguments = parser.parse_args()
-    device, logs = arguments.device, arguments.logs
-    factor = arguments.time_factor or (CPU_SLOWDOWN if device == "cpu" else 1)
-    for folder in (arguments.output, logs):
-        folder.mkdir(parents=True, exist_ok=True)
+def write_page(device, logs, folder):
+    """Returns whether every part passed. One that ran out of time keeps its rows so far."""
 
-    doctor = (*PYTHON, "te_overlay", "doctor")
-    results = {"doctor": run_part("doctor", doctor, BUILD_LIMIT * factor, logs)}
-    with ThreadPoolExecutor(16 if device == "cuda" else 1) as pool:
-        running = {
-            name: pool.submit(run_part, name, command, CHECK_LIMIT * factor, logs)
-            for name, command in checks(device).items()
-        }
-        # A GPU's machine has cores to spare, so the peers fill torch.compile's cache meanwhile.
-        for name in ("casts", "mx", "matmul", "training") if device == "cuda" else ():
-            pool.submit(
-                run_part, f"warm-up, {name}", benchmark(name, device), CHECK_LIMIT * factor, logs
-            )
-    results |= {name: future.result() for name, future in running.items()}
-    for name, limit in BENCHMARK_LIMITS.items():
-        results[name] = run_part(name, benchmark(name, device), limit * factor, logs)
+    def read(name, suffix, missing):
+        file = file_of(name, suffix, logs)
+        return file.read_text().strip() if file.exists() else missing
 
-    stem = f"benchmarks-{device}"
+    parts = ["doctor", *checks(device), *BENCHMARK_LIMITS]
+    verdicts, stem = (
+        {name: read(name, ".verdict", "not run") for name in parts},
+        f"benchmarks-{device}",
+    )
     page = [
         f"# Benchmarks: {device}",
         f"Written by `python -m benchmarks.report --device {device}`. "
         "[Performance](performance.md) gives the method.",
         f"![Speed against the fastest peer]({stem}.png)",
-        *(f"## {name}\n\n{results[name][1].strip()}" for name in BENCHMARK_LIMITS),
+        *(f"## {name}\n\n{read(name, '.log', 'Not run.')}" for name in BENCHMARK_LIMITS),
         "## Parts\n\n| Part | Result |\n|---|---|\n"
-        + "\n".join(f"| {name} | {verdict} |" for name, (verdict, _) in results.items()),
+        + "\n".join(f"| {name} | {verdict} |" for name, verdict in verdicts.items()),
     ]
-    (arguments.output / f"{stem}.md").write_text(text := "\n\n".join(page) + "\n")
-    plot(text, arguments.output / f"{stem}.png")
-    return any(verdict != "passed" for verdict, _ in results.values())
+    (folder / f"{stem}.md").write_text(text := "\n\n".join(page) + "\n")
+    plot(text, folder / f"{stem}.png")
+    return set(verdicts.values()) == {"passed"}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument("--only", nargs="+", metavar="PART", help="the others keep their logs")
+    parser.add_argument("--output", type=Path, default=ROOT / "docs", help="for the page and plot")
+    parser.add_argument("--logs", type=Path, default=ROOT / "build/report")
+    parser.add_argument("--time-factor", type=float, help="multiplies every time limit")
+    arguments = parser.parse_args()
+    device, logs = arguments.device, arguments.logs / arguments.device
+    factor = arguments.time_factor or (CPU_SLOWDOWN if device == "cpu" else 1)
+    for folder in (arguments.output, logs):
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def run(name, command, limit):
+        if not arguments.only or name in arguments.only:
+            run_part(name, command, limit * factor, logs)
+
+    run("doctor", (*PYTHON, "te_overlay", "doctor"), BUILD_LIMIT)
+    together = checks(device)
+    if device == "cuda":  # With cores to spare, the peers fill torch.compile's cache meanwhile.
+        compiling = ("casts", "mx", "matmul", "training")
+        together |= {f"warm-up, {name}": benchmark(name, device) for name in compiling}
+    with ThreadPoolExecutor(len(together) if device == "cuda" else 1) as pool:
+        list(pool.map(lambda part: run(*part, CHECK_LIMIT), together.items()))
+    for name, limit in BENCHMARK_LIMITS.items():
+        run(name, benchmark(name, device), limit)
+    return 0 if write_page(device, logs, arguments.output) else 1
 
 
 if __name__ == "__main__":

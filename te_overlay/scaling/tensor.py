@@ -301,6 +301,7 @@ def fused_cast_transpose(
 ) -> tuple[ScalingTensor, ScalingTensor]:
     """`cast(x, ...)` to FP8 and its contiguous transpose, which share one meta."""
     type_cast.require_fp8(qtype)
+    x = x.float() if isinstance(x, ScalingTensor) else x
     meta, transposed = _meta_for(x, qtype, meta), casts.empty_transposed_codes(x)
     value = type_cast.quantize(x, meta, sync, transposed)
     return ScalingTensor(value, meta), ScalingTensor(transposed, meta)

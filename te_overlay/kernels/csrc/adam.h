@@ -27,7 +27,7 @@ struct ScaledBuffer {
 
 enum AdamPart { kWeight, kMomentum, kVariance, kAdamParts };
 
-// One tensor's step, in the units of its stored values. See `adam_update`.
+// One tensor's step, in the units of its stored values. See `update_moments`.
 struct AdamScales {
   float gradient, l2;
   float keep_momentum, add_momentum, keep_variance, add_variance;
@@ -146,29 +146,35 @@ HOST_DEVICE F round_to_half(F value, UnsignedLike<F> noise) {
   return as_float(at_least(dithered, as_int(value)) & ~kDropped);
 }
 
-// The weight and a low-bit variance come out as values that float16 holds.
-template <bool LowBit, class F>
-HOST_DEVICE void adam_update(F& weight, F& momentum, F& variance, F gradient, UnsignedLike<F> noise,
-                             const AdamScales& k) {
-  constexpr Minifloat kHalf = minifloat(Format::kFloat16);
+// A step has three parts, so that a CPU can run each as a loop with a short chain of dependencies.
+// This one returns the update's denominator.
+template <class F>
+HOST_DEVICE F update_moments(F& momentum, F& variance, F weight, F gradient, const AdamScales& k) {
   const F g = multiply_add(weight, k.l2, gradient * k.gradient);
   momentum = multiply_add(momentum, k.keep_momentum, g * k.add_momentum);
   variance = multiply_add(g * k.add_variance, g, variance * k.keep_variance);
+  return Lanes<sizeof(F)>::sqrt(variance) + k.epsilon;
+}
+
+// The result is a value that float16 holds.
+template <class F>
+HOST_DEVICE F updated_weight(F weight, F quotient, UnsignedLike<F> noise, const AdamScales& k) {
   // The states' rounding errors are independent, so the quotient is held to Adam's own bound.
   // The order of the operands keeps NaN.
-  const F quotient = momentum / (Lanes<sizeof(F)>::sqrt(variance) + k.epsilon);
   const F update =
       at_least(splat<F>(-k.largest_update), at_most(splat<F>(k.largest_update), quotient));
-  weight = round_to_half(multiply_add(update, k.step, weight * k.keep_weight), noise);
+  return round_to_half(multiply_add(update, k.step, weight * k.keep_weight), noise);
+}
 
-  if constexpr (LowBit) {
-    // A variance that became zero would forget how large its gradients were.
-    const F floored = at_least(splat<F>(k.least_variance), variance);
-    // Subnormals have the steps of the first binade, so they are rounded there.
-    const F lift =
-        floored < as_float(kHalf.min_normal()) ? splat<F>(as_float(kHalf.min_normal())) : F{};
-    variance = round_to_half(floored + lift, noise >> (32 - kHalf.dropped_bits())) - lift;
-  }
+template <class F>
+HOST_DEVICE F low_bit_variance(F variance, UnsignedLike<F> noise, const AdamScales& k) {
+  constexpr Minifloat kHalf = minifloat(Format::kFloat16);
+  // A variance that became zero would forget how large its gradients were.
+  const F floored = at_least(splat<F>(k.least_variance), variance);
+  // Subnormals have the steps of the first binade, so they are rounded there.
+  const F lift =
+      floored < as_float(kHalf.min_normal()) ? splat<F>(as_float(kHalf.min_normal())) : F{};
+  return round_to_half(floored + lift, noise >> (32 - kHalf.dropped_bits())) - lift;
 }
 
 // For E4M3 inside float16: rounds the magnitude at random, and clears what E4M3 lacks.

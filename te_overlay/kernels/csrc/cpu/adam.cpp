@@ -7,6 +7,7 @@ namespace te_overlay {
 namespace {
 
 constexpr int64_t kRun = 1 << 13;
+constexpr int64_t kBatch = 256;    // As floats, these stay in the first-level cache.
 constexpr int kPair = 2 * kLanes;  // Two vectors of floats fill one of 16-bit words.
 
 template <class T>
@@ -58,18 +59,28 @@ __attribute__((noinline)) void step_pairs(uint16_t* weight, M* momentum, V* vari
   for (int i = 0; i < kLanes; ++i) noise[i] = first_noise(seed, first + i);
   for (int i = 0; i < kPair; ++i) word_noise[i] = first_word_noise(seed, first + i);
   Largest of_weight = amax[kWeight], of_momentum = amax[kMomentum], of_variance = amax[kVariance];
-  for (int64_t at = 0; at < count; at += kPair) {
-    Floats w[2], m[2], v[2], g[2];
-    load_pair(weight + at, w), load_pair(momentum + at, m);
-    load_pair(variance + at, v), load_pair(gradient + at, g);
+  for (int64_t start = 0; start < count; start += kBatch) {
+    const int64_t parts = round_up(at_most(count - start, kBatch), kPair) / kLanes;
+    Floats w[kBatch / kLanes], m[kBatch / kLanes], v[kBatch / kLanes], below[kBatch / kLanes];
+    for (int64_t part = 0, at = start; part < parts; part += 2, at += kPair) {
+      Floats g[2];
+      load_pair(weight + at, w + part), load_pair(momentum + at, m + part);
+      load_pair(variance + at, v + part), load_pair(gradient + at, g);
 #pragma GCC unroll 2
-    for (int i = 0; i < 2; ++i, noise += kLanes * kNoiseStep) {
-      adam_update<sizeof(M) == 1>(w[i], m[i], v[i], g[i], noise, scales);
+      for (int i = 0; i < 2; ++i) {
+        below[part + i] = update_moments(m[part + i], v[part + i], w[part + i], g[i], scales);
+      }
     }
-    store_pair(weight + at, w, word_noise, of_weight);
-    store_pair(momentum + at, m, word_noise, of_momentum);
-    store_pair(variance + at, v, word_noise, of_variance);
-    word_noise += static_cast<uint16_t>(kPair * kWordNoiseStep);
+    for (int64_t i = 0; i < parts; ++i, noise += kLanes * kNoiseStep) {
+      w[i] = updated_weight(w[i], m[i] / below[i], noise, scales);
+      if constexpr (sizeof(M) == 1) v[i] = low_bit_variance(v[i], noise, scales);
+    }
+    for (int64_t part = 0, at = start; part < parts; part += 2, at += kPair) {
+      store_pair(weight + at, w + part, word_noise, of_weight);
+      store_pair(momentum + at, m + part, word_noise, of_momentum);
+      store_pair(variance + at, v + part, word_noise, of_variance);
+      word_noise += static_cast<uint16_t>(kPair * kWordNoiseStep);
+    }
   }
   amax[kWeight] = of_weight, amax[kMomentum] = of_momentum, amax[kVariance] = of_variance;
 }

@@ -53,7 +53,10 @@ __device__ __forceinline__ void step_span(const Adam& job, int index, int64_t be
     Chunk<Storage<kVarianceFormat<LowBit>>> new_variances = {};
     UNROLLED for (int i = 0; i < kChunk; ++i) {
       float w = widen(weights, i), m = widen(momenta, i), v = widen(variances, i);
-      adam_update<LowBit>(w, m, v, widen(gradients, i), first_noise(tensor.seed, at + i), scales);
+      const uint32_t wide_noise = first_noise(tensor.seed, at + i);
+      const float denominator = update_moments(m, v, w, widen(gradients, i), scales);
+      w = updated_weight(w, m / denominator, wide_noise, scales);
+      if constexpr (LowBit) v = low_bit_variance(v, wide_noise, scales);
       const uint16_t noise = first_word_noise(tensor.seed, at + i);
       const int32_t stored[] = {narrow(new_weights, i, w, noise), narrow(new_momenta, i, m, noise),
                                 narrow(new_variances, i, v, noise)};
