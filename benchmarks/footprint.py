@@ -81,6 +81,8 @@ if __name__ == "__main__":
     for rows, columns in arguments.shapes:
         x = torch.randn(columns, device=device) * torch.randn(rows, 1, device=device)
         for name, (function, results) in calls(x := x.bfloat16()).items():
+            if arguments.only not in name:
+                continue
             seconds = medians({name: function}, device)[name]
             peak = peak_bytes(function, device) / x.numel()
             cells = (

@@ -78,6 +78,8 @@ def run_part(name, command, limit, logs):
         os.killpg(part.pid, signal.SIGKILL)
         part.wait()
         verdict = "OUT OF TIME"
+    if verdict == "passed" and "pytest" in command and " passed" not in output.read_text():
+        verdict = "SKIPPED"
     output.with_suffix(".verdict").write_text(verdict)
     print(f"{name}: {verdict}, {time.perf_counter() - start:.0f} s; see {output}", flush=True)
 
