@@ -76,8 +76,8 @@ update_scale = _define("update_scale", "Tensor amax, Tensor(a!) scale, float lim
 
 
 def padded_shape(shape: Sequence[int], tile: Sequence[int], columnwise: bool) -> list[int]:
-    steps = tile[::-1] if columnwise else tile
-    return [(size + step - 1) // step * step for size, step in zip(shape, steps, strict=True)]
+    (rows, columns), (down, across) = shape, tile[::-1] if columnwise else tile
+    return [(rows + down - 1) // down * down, (columns + across - 1) // across * across]
 
 
 swizzle = _define(

@@ -194,16 +194,17 @@ class MXTensor:
 
     def move_axis(self, axis: int) -> "MXTensor":
         """A view with the blocked axis in another place. The other axes keep their order."""
-        axis = normalized_axis(axis, self.ndim)
+        shape = list(self.shape)
+        axis = normalized_axis(axis, len(shape))
         if axis == self.axis:
             return self
-        shape = list(self.shape)
         shape.insert(axis, shape.pop(self.axis))
         scales = self.scales
         if self.layout == "plain":
             scales = scales.movedim(self.axis, axis)
-        elif self.ndim - 1 in (axis, self.axis):
-            scales = scales.reshape(scales.shape[1], scales.shape[0])
+        elif len(shape) - 1 in (axis, self.axis):
+            rows, columns = scales.shape
+            scales = scales.reshape(columns, rows)
         codes, rest = self.codes.movedim(self.axis, axis), (self.tensor_amax, self.dtype)
         return MXTensor(codes, scales, shape, self.format, axis, self.layout, *rest)
 
