@@ -8,6 +8,7 @@ import torch
 
 import te_overlay
 from te_overlay.kernels import build, toolchain
+from te_overlay.overrides.modules import host
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -52,6 +53,16 @@ def poisoned_allocations(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def te(monkeypatch):
+    import transformer_engine.pytorch as te
+
+    # TE 2.21 unpickles delayed scaling's state only when it is told to.
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
+    host.host().manager.reset()
+    return te
 
 
 @pytest.fixture(scope="session")

@@ -65,6 +65,10 @@ def of_device(device: torch.device) -> str:
     return "ampere"
 
 
+def gemms_on(device: torch.device) -> tuple[Gemm, ...]:
+    return GEMMS.get(of_device(device), ())
+
+
 def resolve(target: str | torch.device | None) -> str:
     if target is None:
         target = "cuda" if torch.cuda.is_available() else "cpu"

@@ -38,7 +38,7 @@ class _PerTensor:
 
     def __call__(self, x: Tensor, rows: bool, columns: bool) -> Quantized:
         # Only the native GEMM needs its own transposed copy.
-        transposes = columns and targets.FP8 in targets.GEMMS.get(targets.of_device(x.device), ())
+        transposes = columns and targets.FP8 in targets.gemms_on(x.device)
         stored = x.value if isinstance(x, ScalingTensor) else x
         codes = casts.empty_codes(stored) if rows or not transposes else None
         transposed = casts.empty_transposed_codes(stored) if transposes else None
@@ -97,7 +97,7 @@ class BlockScaling:
     hadamard: bool = False
 
     def __call__(self, x: Tensor, rows: bool, columns: bool) -> Quantized:
-        is_native = any(gemm.block for gemm in targets.GEMMS.get(targets.of_device(x.device), ()))
+        is_native = any(gemm.block for gemm in targets.gemms_on(x.device))
         how: dict[str, Any] = {
             "layout": "nvidia" if is_native else "plain",
             "stochastic": self.stochastic,
