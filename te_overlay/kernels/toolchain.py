@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -48,14 +49,19 @@ def find_cxx() -> str:
 
 
 def find_cuda_home() -> Path:
+    """CUDA_HOME, or else the toolkit that pip installed for this torch, or else the system's."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    folders = f"{home}/bin" if home else f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin"
+    major = str(torch.version.cuda).partition(".")[0]
+    from_pip = [f"{entry}/nvidia/cu{major}/bin" for entry in sys.path]
+    usual = [*from_pip, os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    folders = f"{home}/bin" if home else os.pathsep.join(usual)
     nvcc = shutil.which("nvcc", path=folders)
     if nvcc is None:
         raise BuildError(
             "te_overlay compiles its CUDA kernels on first use, and found no nvcc in "
             f"{folders if home else 'PATH or /usr/local/cuda/bin'}. Install the CUDA toolkit "
-            f"that matches torch's (CUDA {torch.version.cuda}), or set CUDA_HOME to it."
+            f"that matches torch's (CUDA {torch.version.cuda}), and set CUDA_HOME to it. From "
+            "CUDA 13, te_overlay's extra `cuda` installs it with pip; leave CUDA_HOME unset then."
         )
     # nvcc may be a wrapper script, so ask it where it really is.
     report = subprocess.run(
@@ -65,3 +71,8 @@ def find_cuda_home() -> Path:
     if here is None:
         raise BuildError(f"{nvcc} does not run; reinstall the CUDA toolkit.\n{report}")
     return Path(here[1]).parent
+
+
+def find_cuda_runtime(home: Path) -> Path:
+    """Where the toolkit has none, the result leads nowhere, and the linker looks further."""
+    return min(home.glob("lib*/libcudart.so*"), default=home / "lib64/libcudart.so")
