@@ -57,6 +57,8 @@ def te_peer(x, scale, amax, scale_inv, transposes):
     has_te = hasattr(texcpp, "gemm") or hasattr(texcpp, "general_gemm")
     if not (has_te and x.is_cuda and x.is_contiguous()):
         return {}
+    if transposes and torch.cuda.get_device_capability() >= (10, 0):
+        return {}  # There, TE makes no transpose.
     if hasattr(texcpp, "gemm"):
         own = (texcpp.fp8_cast_transpose_fused if transposes else texcpp.cast_to_fp8).__wrapped__
         return {"TE": lambda: own(x, None, None, E4M3, scale=scale, amax=amax, scale_inv=scale_inv)}

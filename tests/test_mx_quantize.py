@@ -2,8 +2,6 @@
 
 import math
 
-import gfloat
-import gfloat.formats
 import numpy as np
 import pytest
 import torch
@@ -55,10 +53,6 @@ def test_every_code_under_every_scale(device, element, scale, block):
         np.arange(256) // 128 << BITS[element] - 1
     ).astype(np.uint8)
     by_ml_dtypes = codes.view(reference.TYPES[element]).astype(np.float64)
-    info = getattr(gfloat.formats, f"format_info_ocp_{element}")
-    np.testing.assert_array_equal(
-        by_ml_dtypes, [gfloat.decode_float(info, int(c)).fval for c in codes]
-    )
 
     packed = torch.from_numpy(reference.pack(codes, BITS[element])).repeat(256, 1)
     scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 256 // block)
@@ -131,7 +125,8 @@ def test_float32_on_either_side_of_each_scale_boundary(device, element, scale, r
 @pytest.mark.parametrize("element", ELEMENTS)
 def test_floor_is_ocps_rule(device, element):
     x = varied((20, 32))
-    info = getattr(gfloat.formats, f"format_info_mxfp{BITS[element]}_{element}")
+    gfloat, formats = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
+    info = getattr(formats, f"format_info_mxfp{BITS[element]}_{element}")
     expected = [
         gfloat.quantize_block(info, row, gfloat.compute_scale_amax) for row in x.double().numpy()
     ]
@@ -308,3 +303,13 @@ def test_the_kernels_check_sizes_themselves(device):
         ops.mx_quantize(
             x, "float32", "e2m1", "e8m0", 32, "rceil", "plain", t.codes, t.scales, None, None
         )
+
+
+@pytest.mark.parametrize("element", ELEMENTS)
+def test_every_code_equals_gfloats(element):
+    gfloat, formats = pytest.importorskip("gfloat"), pytest.importorskip("gfloat.formats")
+    codes, info = np.arange(1 << BITS[element]), getattr(formats, f"format_info_ocp_{element}")
+    packed = torch.from_numpy(reference.pack(codes.astype(np.uint8), BITS[element]))
+    t = mx.MXTensor.from_packed(packed, torch.tensor([127]).byte(), element, block=len(codes))
+    expected = [gfloat.decode_float(info, int(code)).fval for code in codes]
+    assert_same(t.dequantize(), torch.tensor(expected))

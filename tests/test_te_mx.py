@@ -170,7 +170,8 @@ def test_quantizers_take_our_tensors(tex, device, source, kind):
         quantizer.quantize(inp, out=quantizer(x * 0)),
     ):
         assert_same(result._data, expected)
-        assert_same(result._transpose, expected.movedim(-1, 0))
+        if device == "cpu" or torch.cuda.get_device_capability() < (10, 0):  # Blackwell has none.
+            assert_same(result._transpose, expected.movedim(-1, 0))
         assert_same(result.dequantize(), reference.decode(expected, "e4m3", (1 / scale).item()))
     assert kind == "current" or amax.item() == values.abs().max().item()
 

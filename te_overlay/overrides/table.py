@@ -6,7 +6,7 @@ from typing import Any
 from te_overlay.overrides.modules import cpu_layers, gates, without_gpu
 from te_overlay.overrides.modules import routing as module_routing
 from te_overlay.overrides.patch import Patch
-from te_overlay.overrides.te1 import compiled, gemms, routing, wrappers
+from te_overlay.overrides.te1 import compiled, gemm_routing, gemms, routing, wrappers
 from te_overlay.overrides.te2 import quantizers
 
 TE = "transformer_engine"
@@ -53,7 +53,7 @@ _TE1_PATCHES = tuple(
         module,
         name,
         "takes ScalingTensors, MXTensors, CPU tensors and any shape",
-        wrap={1: partial(gemms.route if "gemm" in name else routing.route, ours=function)},
+        wrap={1: partial(gemm_routing.route if "gemm" in name else routing.route, ours=function)},
         supply=function,
     )
     for module, functions in TE1_FUNCTIONS.items()

@@ -1,8 +1,5 @@
 """TE 1.x's GEMMs. In cuBLAS's column-major terms the result is A x B; in torch's, B @ A.t()."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +9,6 @@ from te_overlay import formats, mx
 from te_overlay.kernels import ops
 from te_overlay.mx.operands import Source, is_plain, plain_values, shape_of
 from te_overlay.overrides.te1.types import format_of_te, index_of
-from te_overlay.padding import targets
 
 
 def _given(tensor: Tensor | None) -> Tensor | None:
@@ -178,29 +174,3 @@ def fp8_gemm(
         used_bias, None, gelu_input, False, workspace, 0, accumulate, use_split_accumulator,
     )  # fmt: skip
     return out, gelu_input
-
-
-def route(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    """On TE 1.x: TE keeps the GEMMs that it can run. Both have A first and B fifth."""
-    names = list(inspect.signature(ours).parameters)
-    is_wrapper = ours is fp8_gemm
-    has_fp8 = functools.cache(
-        lambda device: targets.FP8 in targets.GEMMS.get(targets.of_device(device), ())
-    )
-
-    def te_takes(a: Any, b: Any) -> bool:
-        if not (is_plain(a) and is_plain(b) and a.is_cuda):
-            return False
-        if a.itemsize > 1:
-            return not is_wrapper
-        (n, k), rows = a.shape, b.shape[0]
-        is_aligned = not (n % 8 or k % 16 or (is_wrapper and rows % 8))
-        return is_aligned and has_fp8(a.device)
-
-    @functools.wraps(original)
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(names, args, strict=False), **kwargs) if len(args) < 5 else None
-        a, b = (args[0], args[4]) if named is None else (named.get("A"), named.get("B"))
-        return (original if te_takes(a, b) else ours)(*args, **kwargs)
-
-    return routed

@@ -27,8 +27,9 @@ def route(original: Function, ours: Function) -> Function:
 
     if names[0] == "input_list":
         return functools.wraps(original)(_route_lists(original, divert))
-    # Until release 1.7, when its module had this name, TE could not transpose every shape.
-    is_picky = original.__module__ == "transformer_engine_extensions"
+    # Summing a bias gradient needs whole vectors. Until release 1.7, when its module had this
+    # name, so did each of TE's transposes.
+    is_picky = "bgrad" in ours.__name__ or original.__module__ == "transformer_engine_extensions"
     transposes = "transpose" in ours.__name__
     return functools.wraps(original)(_route(original, divert, names, transposes, is_picky))
 
@@ -46,8 +47,8 @@ def _route(
         if not ((type(x) is Tensor or is_plain(x)) and x.is_cuda and x.is_contiguous()):
             return ours(*args, **kwargs)
         count = x.numel()
-        if transposes and (
-            not count or x.ndim != 2 or x.storage_offset() & 15 or (is_picky and _is_ragged(x))
+        if not count or (
+            transposes and (x.ndim != 2 or x.storage_offset() & 15 or (is_picky and _is_ragged(x)))
         ):
             return ours(*args, **kwargs)
         buffers = (*args[positions], *map(kwargs.get, buffer_names)) if kwargs else args[positions]
@@ -57,7 +58,8 @@ def _route(
             # TE fills the front of a longer buffer.
             size = buffer.nbytes if isinstance(buffer, Tensor) else -1
             fits = size == count or (size > count and buffer.itemsize == 1)
-            if not (fits and buffer.is_contiguous() and (transposes or x.ndim == 2)):
+            is_placed = fits and (not buffer.storage_offset() & 7 if transposes else x.ndim == 2)
+            if not (is_placed and buffer.is_contiguous()):
                 return ours(*args, **kwargs)
         return te(*args, **kwargs) if kwargs else te(*args)
 
@@ -65,14 +67,16 @@ def _route(
 
 
 def _is_ragged(matrix: Tensor) -> bool:
-    return any(size % 8 for size in matrix.shape)
+    return bool(matrix.shape[0] % 8 or matrix.shape[1] * matrix.itemsize % 8)
 
 
 def _route_lists(te: Function, ours: Function) -> Function:
     def routed(*args: Any, **kwargs: Any) -> Any:
         inputs = args[0] if args else kwargs.get("input_list", ())
         lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-        is_usual = all(map(_te_reads, lists)) and all(x.ndim == 2 for x in inputs)
+        is_usual = all(map(_te_reads, lists)) and all(
+            x.ndim == 2 and x.dtype == inputs[0].dtype for x in inputs
+        )
         return (te if is_usual else ours)(*args, **kwargs)
 
     return routed
@@ -80,8 +84,13 @@ def _route_lists(te: Function, ours: Function) -> Function:
 
 def _te_reads(entries: Sequence[Any]) -> bool:
     return all(
-        is_plain(x) and x.is_cuda and x.is_contiguous()
+        is_plain(x) and x.is_cuda and x.is_contiguous() and _is_aligned(x)
         if isinstance(x, Tensor)
         else hasattr(x, "__index__")
         for x in entries
     )
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """TE moves matrices eight bytes at a time. Its scalars need no more than their own size."""
+    return tensor.ndim < 2 or tensor.storage_offset() * tensor.itemsize % 8 == 0
