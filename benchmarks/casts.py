@@ -11,7 +11,7 @@ import transformer_engine_extensions as tex
 
 from benchmarks.harness import Table, eager_and_compiled, microseconds, parse_arguments
 from te_overlay import Dtypes, mx
-from te_overlay.overrides.te1 import compiled, routing
+from te_overlay.overrides.te.te1 import compiled, routing
 
 E4M3 = tex.DType.kFloat8E4M3
 
@@ -80,7 +80,7 @@ def casts(table, x, how=""):
     meta = tex.FP8TensorMeta()
     meta.scale, meta.amax_history, meta.scale_inv = scale, amax[None], scale_inv
     # On TE 1.x the patched call would hand a plain CUDA tensor to TE, and time TE against itself.
-    ours = te_overlay.overrides.te1.wrappers if x.is_cuda else texcpp
+    ours = te_overlay.overrides.te.te1.wrappers if x.is_cuda else texcpp
 
     table.row(
         f"cast{how}", shape, lambda: ours.cast_to_fp8(x, meta, 0, E4M3),

@@ -13,7 +13,7 @@ import torch
 import te_overlay
 from benchmarks.harness import duration, hardware, medians, parse_arguments
 from te_overlay import Dtypes, mx
-from te_overlay.overrides.te1.wrappers import fp8_cast_transpose_fused
+from te_overlay.overrides.te.te1.wrappers import fp8_cast_transpose_fused
 
 
 def seconds_in_new_process(setup, statement, **environment):

@@ -12,7 +12,7 @@ from te_overlay.formats import ELEMENTS
 
 def agree_with_torchao(ours, theirs):
     for tensor, (scales, codes) in zip(ours, theirs, strict=True):
-        converted = mx.to_torchao(tensor.blocked_last())
+        converted = mx.to_torchao(tensor.move_axis(-1))
         if not same_bytes((converted.scale, converted.qdata), (scales, codes)):
             return False
     return True

@@ -8,13 +8,13 @@ import importlib.util
 from unittest import mock
 
 import torch
+from te_overlay.training.linear import Recipe, quantized_linear
+from te_overlay.training.quantizers import BlockScaling
 from torch import nn
 
 import te_overlay
 from benchmarks.harness import Table, microseconds, parse_arguments
 from te_overlay import mx
-from te_overlay.training.linear import Recipe, quantized_linear
-from te_overlay.training.quantizers import BlockScaling
 
 
 def anything(*results):
@@ -138,7 +138,7 @@ def module_pass_through_microseconds():
     """What the two patches on the way add to a module call that TE takes, under FP8."""
     import transformer_engine.pytorch as te
 
-    from te_overlay.overrides.modules import gates, host, routing
+    from te_overlay.overrides.te.modules import gates, host, routing
 
     def bare(module, inp):
         pass

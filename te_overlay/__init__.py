@@ -3,17 +3,21 @@
 from te_overlay import mx, padding
 from te_overlay.emulation import EmulationError, allow_emulation
 from te_overlay.files import load_file, save_file
+from te_overlay.nn.conversion import clip_grad_norm_, convert
+from te_overlay.nn.layers import GemmWeight
+from te_overlay.nn.parameter import ScalingParameter
+from te_overlay.optim.adam import LBAdam, LBAdamW
 from te_overlay.overrides import from_te, initialize, install, status, to_te, uninstall
 from te_overlay.scaling import Dtypes, ScalingMeta, ScalingTensor, TypeCast, cast
-from te_overlay.training.adam import LBAdam, LBAdamW
-from te_overlay.training.conversion import clip_grad_norm_
-from te_overlay.training.scaled import ScalingParameter
+from te_overlay.tensor import QuantizedTensor
 
 __all__ = [
     "Dtypes",
     "EmulationError",
+    "GemmWeight",
     "LBAdam",
     "LBAdamW",
+    "QuantizedTensor",
     "ScalingMeta",
     "ScalingParameter",
     "ScalingTensor",
@@ -21,6 +25,7 @@ __all__ = [
     "allow_emulation",
     "cast",
     "clip_grad_norm_",
+    "convert",
     "from_te",
     "initialize",
     "install",

@@ -12,6 +12,7 @@ import torch
 import te_overlay
 from te_overlay import Dtypes, mx
 from te_overlay.kernels import build, toolchain
+from te_overlay.nn.gradient import LowBitGradient
 from te_overlay.scaling import fused_cast_transpose
 
 _PACKAGES = ("te-overlay", "torch", "wrapt", "transformer-engine", "msamp")
@@ -35,11 +36,13 @@ def _samples(x: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from (swizzled, mx.unswizzle(swizzled, x.shape, layout))
     for element in ("e4m3", "e2m3", "nvfp4"):
         for blocks in mx.quantize_both(x, element, layout="nvidia"):
-            yield from (blocks.codes, blocks.scales, blocks.dequantize())
+            yield from (*blocks.packed.buffers(), blocks.dequantize())
+    for blocks in mx.quantize_both(x, "e4m3", block=(128, 128), scale="float32"):
+        yield from (*blocks.packed.buffers(), blocks.dequantize())
     weight = te_overlay.ScalingParameter(te_overlay.cast(x, Dtypes.kfloat16))
-    weight.grad = x.flip(0)
+    weight.grad = LowBitGradient.of(x.flip(0))
     te_overlay.LBAdamW([weight]).step()
-    yield weight.stored.value
+    yield weight.value
 
 
 def _try_cpu(x: torch.Tensor) -> tuple[bool, str]:

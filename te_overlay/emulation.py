@@ -20,6 +20,11 @@ def allow_emulation(allowed: bool) -> None:
     _is_allowed = allowed
 
 
+def wants_reason(strict: bool = False) -> bool:
+    """Whether `announce` would do anything, for callers whose reason takes time to word."""
+    return strict or not _is_allowed or not _has_announced
+
+
 def announce(what: str, reason: str, strict: bool = False) -> None:
     """Call before emulating. Logs the first such call."""
     global _has_announced

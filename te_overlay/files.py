@@ -1,23 +1,25 @@
 """Dictionaries of tensors, ScalingTensors and MXTensors, in safetensors files."""
 
+import copyreg
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from te_overlay.mx import MXTensor
 from te_overlay.scaling import ScalingMeta, ScalingTensor
+from te_overlay.tensor import QuantizedTensor, saved
 
 _KEY = "te_overlay"
-_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (MXTensor, ScalingTensor, ScalingMeta)}
+_CLASSES: dict[str, type] = {cls.__name__: cls for cls in (MXTensor, ScalingTensor, ScalingMeta)}
 
 Path = str | os.PathLike[str]
+Saved = torch.Tensor | ScalingTensor | ScalingMeta
 
 
 def save_file(
-    tensors: Mapping[str, Any], path: Path, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, Saved], path: Path, metadata: Mapping[str, str] | None = None
 ) -> None:
     """An MXTensor `w` becomes `w.codes` and `w.scales`, and its format goes in the metadata."""
     import safetensors.torch
@@ -29,17 +31,17 @@ def save_file(
     safetensors.torch.save_file(_unshared(flat), path, header)
 
 
-def _flatten(name: str, value: Any, flat: dict[str, torch.Tensor]) -> dict[str, Any] | None:
+def _flatten(name: str, value: Saved, flat: dict[str, torch.Tensor]) -> saved.State | None:
     kind = next((kind for kind, cls in _CLASSES.items() if isinstance(value, cls)), None)
     if kind is None:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name!r} is a {type(value).__name__}, which is no kind of tensor")
         if name in flat:
             raise ValueError(f"two tensors would be saved as {name!r}; rename one")
-        flat[name] = value
+        flat[name] = value.real_values(value.dtype) if isinstance(value, QuantizedTensor) else value
         return None
     fields, parts = {}, {}
-    for field, part in value.__getstate__().items():
+    for field, part in vars(_CLASSES[kind])["__getstate__"](value).items():
         if isinstance(part, torch.Tensor | ScalingMeta):
             parts[field] = _flatten(f"{name}.{field}", part, flat)
         else:
@@ -48,17 +50,17 @@ def _flatten(name: str, value: Any, flat: dict[str, torch.Tensor]) -> dict[str, 
 
 
 def _unshared(flat: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses strided tensors, and those that share memory."""
+    """safetensors refuses strided tensors, and those that share memory. It ignores lazy signs."""
     seen, result = set(), {}
     for name, tensor in flat.items():
-        tensor = tensor.detach().contiguous()
+        tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
         storage = (tensor.device, tensor.untyped_storage().data_ptr())
         result[name] = tensor.clone() if storage in seen else tensor
         seen.add(storage)
     return result
 
 
-def load_file(path: Path, device: str | int | torch.device = "cpu") -> dict[str, Any]:
+def load_file(path: Path, device: str | int | torch.device = "cpu") -> dict[str, Saved]:
     """What `save_file` was given. Any other safetensors file gives its plain tensors."""
     import safetensors
 
@@ -72,12 +74,13 @@ def load_file(path: Path, device: str | int | torch.device = "cpu") -> dict[str,
     return objects | flat
 
 
-def _rebuild(name: str, state: dict[str, Any] | None, flat: dict[str, torch.Tensor]) -> Any:
+def _rebuild(name: str, state: saved.State | None, flat: dict[str, torch.Tensor]) -> Saved:
     if state is None:
         return flat.pop(name)
     parts = {
         field: _rebuild(f"{name}.{field}", part, flat) for field, part in state["parts"].items()
     }
-    rebuilt = object.__new__(_CLASSES[state["class"]])
+    kind = _CLASSES[state["class"]]
+    rebuilt = copyreg.__newobj__(kind)  # type: ignore[attr-defined]
     rebuilt.__setstate__(state["fields"] | parts)
     return rebuilt

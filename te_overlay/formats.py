@@ -12,6 +12,11 @@ class Format:
     max: float
     dtype: torch.dtype | None = None  # torch's own type for one value, if it has one
 
+    @property
+    def storage(self) -> torch.dtype:
+        """The dtype of a buffer that holds it."""
+        return self.dtype if self.dtype and self.bits > 8 else torch.uint8
+
 
 FLOAT32 = Format("float32", 32, torch.finfo(torch.float32).max, torch.float32)
 BFLOAT16 = Format("bfloat16", 16, torch.finfo(torch.bfloat16).max, torch.bfloat16)
@@ -25,16 +30,17 @@ E8M0 = Format("e8m0", 8, 2.0**127, torch.float8_e8m0fnu)
 E5M3 = Format("e5m3", 8, 114688.0)
 
 ELEMENTS = {element.name: element for element in (E4M3, E5M2, E2M3, E3M2, E2M1)}
-SCALES = {scale.name: scale for scale in (E8M0, E4M3, E5M3)}
+SCALES = {scale.name: scale for scale in (E8M0, E4M3, E5M3, FLOAT32)}
+BY_NAME = ELEMENTS | SCALES | {wide.name: wide for wide in (BFLOAT16, FLOAT16)}
 
 # The rows and columns of scales that each layout keeps together.
 SCALE_TILES = {"plain": (1, 1), "nvidia": (128, 4), "gfx950": (32, 8)}
 
-_WIDE = {wide.dtype: wide for wide in (FLOAT32, BFLOAT16, FLOAT16)}
+WIDE = {wide.storage: wide for wide in (FLOAT32, BFLOAT16, FLOAT16)}
 
 
 def of_dtype(dtype: torch.dtype) -> Format:
     """The format of an unquantized tensor."""
-    if dtype not in _WIDE:
+    if dtype not in WIDE:
         raise TypeError(f"expected a float32, float16 or bfloat16 tensor, not {dtype}")
-    return _WIDE[dtype]
+    return WIDE[dtype]

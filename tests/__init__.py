@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.te_reference")
+pytest.register_assert_rewrite("tests.overrides.te.reference", "tests.ranks")

@@ -8,7 +8,7 @@ import torch
 
 import te_overlay
 from te_overlay.kernels import build, toolchain
-from te_overlay.overrides.modules import host
+from te_overlay.overrides.te.modules import host
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,4 +1,5 @@
 import importlib.metadata
+import io
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from te_overlay import Dtypes
+from te_overlay import Dtypes, QuantizedTensor
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,7 +56,10 @@ def run_python(*programs, **options):
 
 def assert_same(actual, expected):
     """Equal values, dtypes and shapes. NaN equals NaN, and the zeros differ."""
-    actual, expected = actual.cpu(), expected.cpu()
+    actual, expected = (
+        (x.dequantize(x.dtype) if isinstance(x, QuantizedTensor) else x).detach().cpu()
+        for x in (actual, expected)
+    )
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     if actual.is_floating_point():
         assert ((actual.signbit() == expected.signbit()) | actual.isnan()).all()
@@ -100,3 +104,17 @@ def arranged(tensor, how, device="cpu"):
 
 def whole_storage(view):
     return view.new_empty(0).set_(view.untyped_storage())
+
+
+def snapshot(tensor):
+    """The values, as a plain float32 tensor that nothing else refers to."""
+    return torch.empty(tensor.shape).copy_(tensor.detach())
+
+
+def relative_error(actual, expected):
+    return ((snapshot(actual) - snapshot(expected)).norm() / snapshot(expected).norm()).item()
+
+
+def through_a_file(value, weights_only=True):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)

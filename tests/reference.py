@@ -157,3 +157,21 @@ def nvfp4_quantize(x, square=False):
     values = codes.astype(f32) * (scales.astype(f32) * amax.max() * f32(1 / 2688))[..., None]
     packed = pack(codes.view(np.uint8).reshape(x.shape), 4)
     return [torch.from_numpy(r) for r in (packed, scales.view(np.uint8), values.reshape(x.shape))]
+
+
+@np.errstate(all="ignore")
+def float32_blocks(x, element, block, power_of_two):
+    """The steps of TE's reference quantizer for a matrix: codes, scales and decoded values."""
+    f32, (rows, columns) = np.float32, x.shape
+    padded = np.pad(as_numpy(x), [(0, -rows % block[0]), (0, -columns % block[1])])
+    tiles = padded.reshape(-1, block[0], padded.shape[1] // block[1], block[1])
+    amax = np.abs(tiles).max((1, 3), keepdims=True)
+    scale = f32(largest(element)) / amax
+    scale = np.where(np.isinf(scale), f32(torch.finfo(x.dtype).max), scale)
+    if power_of_two:
+        scale = np.ldexp(f32(1), np.frexp(scale)[1] - 1)
+    scale = np.where(amax == 0, f32(1), scale)
+    codes = np.clip(tiles * scale, -largest(element), largest(element)).astype(TYPES[element])
+    values = (codes.astype(f32) * (1 / scale)).reshape(padded.shape)[:rows, :columns]
+    codes = codes.view(np.uint8).reshape(padded.shape)[:rows, :columns]
+    return [torch.from_numpy(r.copy()) for r in (codes, (1 / scale)[:, 0, :, 0], values)]

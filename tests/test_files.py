@@ -45,6 +45,51 @@ def test_files_of_format_version_1_still_load():
     assert_are_the_samples(torch.load(ROOT / "tests/saved/version_1.pt", weights_only=True))
 
 
+def test_squares_and_parameters_of_format_version_1():
+    saved = torch.load(ROOT / "tests/saved/version_1_squares.pt", weights_only=True)
+    for name, tensor in saved["tensors"].items():
+        assert_same(tensor.dequantize(), saved["values"][name])
+    shapes = [saved["tensors"][name].scales.shape for name in ("plain", "down", "rows that differ")]
+    assert shapes == [(3, 3), (2, 2), (20, 3)]
+    assert isinstance(saved["tensors"]["parameter"], torch.nn.Parameter)
+
+
+def test_a_whole_model_and_optimizer_of_format_version_1():
+    saved = torch.load(ROOT / "tests/saved/version_1_model.pt", weights_only=False)
+    model, optimizer, x = saved["model"], saved["optimizer"], saved["input"]
+    assert_same(model(x), saved["output"])
+    assert saved["format"] == mx.NVFP4
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"], saved["state"]["state"], rtol=0, atol=0
+    )
+    model.load_state_dict(model.state_dict())
+    model(x).square().sum().backward()
+    optimizer.step()
+    assert model(x).norm() < saved["output"].norm()
+
+
+def test_files_of_format_version_2():
+    """They are the samples, and these formats that version 1 lacked."""
+    x = torch.arange(-200.0, 200).view(20, 20) ** 3
+    expected = mx.quantize(x, "e4m3", block=(16, 8), scale="float32", power_of_two=True)
+    folder = ROOT / "tests/saved"
+    for loaded in (
+        te_overlay.load_file(folder / "version_2.safetensors"),
+        torch.load(folder / "version_2.pt"),
+    ):
+        tensor = loaded.pop("rectangles")
+        assert tensor.format == expected.format
+        assert_same(tensor, expected)
+        assert_are_the_samples(loaded)
+
+
+def test_lazy_signs_are_saved(tmp_path):
+    z = torch.tensor([1 + 2j])
+    te_overlay.save_file({"negated": z.conj().imag, "conjugated": z.conj()}, tmp_path / "f")
+    loaded = te_overlay.load_file(tmp_path / "f")
+    assert (loaded["negated"].item(), loaded["conjugated"].item()) == (-2, 1 - 2j)
+
+
 def test_importing_the_package_is_enough_to_load():
     run_python("import te_overlay, torch; torch.load('tests/saved/version_1.pt')", cwd=ROOT)
 
@@ -54,7 +99,8 @@ def test_importing_the_package_is_enough_to_load():
     [
         (lambda tensors, header: tensors.update({"fp8.codes": tensors["fp8.codes"][1:]}), "takes codes"),
         (lambda tensors, header: tensors.pop("fp8.scales"), r"lacks 'fp8\.scales'"),
-        (lambda tensors, header: header.update(te_overlay=header["te_overlay"].replace('"version": 1', '"version": 2')), "version 2"),
+        (lambda tensors, header: header.update(te_overlay=header["te_overlay"].replace('"version": 1', '"version": 3')), "version 3"),
+        (lambda tensors, header: header.update(te_overlay=header["te_overlay"].replace('"e2m3"', '"e9m9"')), "damaged"),
     ],
 )  # fmt: skip
 def test_damaged_files_are_refused(tmp_path, damage, message):

@@ -5,7 +5,6 @@ come last.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +16,12 @@ from te_overlay.kernels import build
 _library = torch.library.Library("te_overlay", "DEF")
 
 
-def _define(name: str, arguments: str, fake: Callable[..., Tensor] | None = None) -> Any:
+def _define(
+    name: str, arguments: str, fake: Callable[..., Tensor] | None = None
+) -> Callable[..., Tensor]:
     """An operator either returns one tensor, like `fake`, or only writes to its arguments."""
 
-    def build_and_call(*args: Any) -> Any:
+    def build_and_call(*args: object) -> Tensor:
         tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
         if not tensors:
             raise ValueError(f"{name} was given no tensor")
@@ -71,6 +72,11 @@ copy_bytes = _define(
     "copy_bytes", "Tensor input, Tensor(a!)? output, Tensor(b!)? transposed, Tensor? skip=None"
 )
 
+# values *= scale, each rounded at random to a neighbour that the target holds, unless skip is 1.0.
+round_at_random = _define(
+    "round_at_random", "Tensor(a!) values, str target, Tensor scale, Tensor seed, Tensor? skip"
+)
+
 # scale = 2^(floor(log2(limit / amax)) - margin), wherever amax is positive and finite.
 update_scale = _define("update_scale", "Tensor amax, Tensor(a!) scale, float limit, int margin")
 
@@ -96,18 +102,20 @@ unswizzle = _define(
 
 # Blocks run along the last axis for codes and scales, and along the one before it for codes_t and
 # scales_t, which are stored transposed. Two seeds, one for each, turn stochastic rounding on.
+# A block is `block` long, and spans `height` rows.
 mx_quantize = _define(
     "mx_quantize",
     "Tensor input, str source, str element, str scale, int block, str rounding, str layout, "
     "Tensor(a!)? codes, Tensor(b!)? scales, Tensor(c!)? codes_t, Tensor(d!)? scales_t, "
     "Tensor? source_scale_inv=None, Tensor? tensor_amax=None, Tensor? seeds=None, "
-    "Tensor? skip=None, bool scales_given=False",
+    "Tensor? skip=None, int height=1",
 )
 
 mx_dequantize = _define(
     "mx_dequantize",
     "Tensor codes, Tensor scales, str element, str scale, int block, str layout, SymInt length, "
-    "ScalarType dtype, Tensor? tensor_amax=None, bool zero_is_zero=False",
+    "ScalarType dtype, Tensor? overall=None, bool zero_is_zero=False, int height=1, "
+    "str overall_is='amax'",
     lambda codes, *args: codes.new_empty((*codes.shape[:-1], args[5]), dtype=args[6]),
 )
 
@@ -126,10 +134,10 @@ mx_repack = _define(
     ),
 )
 
-# A ScalingTensor comes as three tensors: values, scale_inv and amax. `states` holds a weight and
-# its two moments for each seed, and `gradients` its gradient. All weights have the same formats.
+# For each seed, `states` holds a weight's values, scale_inv and amax, and the values and scales of
+# each moment. `gradients` holds values, scales and a multiplier. All have the same formats.
 adam_step = _define(
     "adam_step",
-    "Tensor(a!)[] states, Tensor[] gradients, int[] seeds, int step, float lr, float beta1, "
+    "Tensor(a!)?[] states, Tensor?[] gradients, int[] seeds, int step, float lr, float beta1, "
     "float beta2, float eps, float weight_decay, bool decoupled, bool maximize",
 )

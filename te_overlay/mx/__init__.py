@@ -1,12 +1,18 @@
 """Microscaling (MX): tensors with one scale for each small block of elements."""
 
 from te_overlay.mx.block_format import NVFP4, BlockFormat, is_mx, is_mx_matmul
-from te_overlay.mx.layouts import register_layout, swizzle, unswizzle
-from te_overlay.mx.multiplication import matmul, matmul_route
-from te_overlay.mx.quantization import quantize, quantize_both, quantize_into
-from te_overlay.mx.support import check_matmul
-from te_overlay.mx.tensor import MXTensor, decode_scales, empty, nbytes
+from te_overlay.mx.products import check_matmul, grouped_matmul, matmul, matmul_route
+from te_overlay.mx.quantization import (
+    decode_scales,
+    empty,
+    nbytes,
+    quantize,
+    quantize_both,
+    quantize_into,
+)
+from te_overlay.mx.tensor import MXTensor
 from te_overlay.mx.torchao import from_torchao, to_torchao
+from te_overlay.tensor.layouts import register_layout, swizzle, unswizzle
 
 __all__ = [
     "NVFP4",
@@ -16,6 +22,7 @@ __all__ = [
     "decode_scales",
     "empty",
     "from_torchao",
+    "grouped_matmul",
     "is_mx",
     "is_mx_matmul",
     "matmul",

@@ -1,23 +1,27 @@
-"""What an MX tensor's bytes mean, and how they are chosen."""
+"""The options that choose an MX format, checked and turned into a Spec."""
 
 import dataclasses
 import operator
-from typing import Any
+from collections.abc import Collection
+from typing import TypedDict
 
 import torch
 
 from te_overlay.formats import ELEMENTS, SCALES
+from te_overlay.tensor import Spec
+
+Block = int | tuple[int, int]
 
 _ROUNDINGS = ("rceil", "floor", "nearest")
 _NAME_OF_DTYPE = {each.dtype: each.name for each in (ELEMENTS | SCALES).values() if each.dtype}
 _NAME_OF_DTYPE[torch.float4_e2m1fn_x2] = "e2m1"
 
 
-def _name(kind: Any) -> Any:
+def _name(kind: object) -> object:
     return _NAME_OF_DTYPE.get(kind, kind) if isinstance(kind, torch.dtype) else kind
 
 
-def _one_of(supported: Any, kind: Any, what: str) -> str:
+def _one_of(supported: Collection[str], kind: object, what: str) -> str:
     name = _name(kind)
     if not isinstance(name, str) or name not in supported:
         raise ValueError(
@@ -26,44 +30,98 @@ def _one_of(supported: Any, kind: Any, what: str) -> str:
     return name
 
 
-def element_name(element: str | torch.dtype) -> str:
+def element_name(element: object) -> str:
     return _one_of(ELEMENTS, element, "element type")
 
 
-def scale_name(scale: str | torch.dtype) -> str:
+def scale_name(scale: object) -> str:
     return _one_of(SCALES, scale, "scale type")
+
+
+def _checked_block(block: Block, square: bool) -> Block:
+    sides = tuple(block) if isinstance(block, tuple | list) else (block if square else 1, block)
+    if len(sides) != 2:
+        raise ValueError(f"a block is a length, or a pair for the last two axes, not {block}")
+    rows, columns = operator.index(sides[0]), operator.index(sides[1])
+    if min(rows, columns) <= 0:
+        raise ValueError(f"the block size must be positive, not {block}")
+    return columns if rows == 1 else (rows, columns)
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockFormat:
+    """The options of `quantize` that decide what the bytes mean."""
+
     element: str
-    block: int = 32
+    block: Block = 32  # a length, or rows and columns
     scale: str = "e8m0"
-    rounding: str = "rceil"  # of the scale
+    rounding: str = "rceil"  # of a one-byte scale
     two_level: bool = False  # adds one float32 scale for the whole tensor
-    square: bool = False  # each block x block square of a matrix shares one scale
+    square: bool = False  # makes block=n mean (n, n)
+    power_of_two: bool = False  # rounds float32 scales up to one
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "element", element_name(self.element))
         object.__setattr__(self, "scale", scale_name(self.scale))
-        object.__setattr__(self, "block", operator.index(self.block))
+        block = _checked_block(self.block, self.square)
+        object.__setattr__(self, "block", block)
+        object.__setattr__(self, "square", isinstance(block, tuple) and block[0] == block[1])
         _one_of(_ROUNDINGS, self.rounding, "rounding")
-        if self.block <= 0:
-            raise ValueError(f"the block size must be positive, not {self.block}")
-        if self.scale == "e8m0" and (self.two_level or self.rounding == "nearest"):
+        is_short = self.scale in ("e4m3", "e5m3")
+        if not is_short and (self.two_level or self.rounding == "nearest"):
             raise ValueError("two_level and rounding='nearest' need e4m3 or e5m3 scales")
+        if self.scale == "float32" and self.rounding == "floor":
+            raise ValueError("float32 scales are not rounded, except by power_of_two=True")
+        if is_short and self.power_of_two:
+            raise ValueError("power_of_two needs float32 scales")
 
     @property
     def bits(self) -> int:
         return ELEMENTS[self.element].bits
 
-    def blocks_in(self, length: int) -> int:
-        return (length + self.block - 1) // self.block
+    def spec(self, ndim: int, axis: int | None, layout: str) -> Spec:
+        """For `ndim` axes. By default, codes are packed along the last blocked one."""
+        rows, columns = (1, self.block) if isinstance(self.block, int) else self.block
+        if axis is None:
+            axis = -2 if columns == 1 < rows else -1
+        if not -ndim <= axis < ndim:
+            raise IndexError(f"a tensor with {ndim} axes has no axis {axis} to make blocks along")
+        axis = axis % ndim - ndim
+        if rows > 1 and (ndim < 2 or axis < -2):
+            raise ValueError("square and other two-dimensional blocks lie in the last two axes")
+        if rows > 1 and axis == -2:
+            rows, columns = columns, rows
+        rounding = self.rounding
+        if self.scale == "float32":
+            rounding = "rceil" if self.power_of_two else "nearest"
+            if layout != "plain":
+                raise ValueError("float32 scales have only the plain layout")
+        overall = "amax" if self.two_level else ""
+        return Spec(self.element, columns, rows, self.scale, layout, axis, rounding, overall)
 
-    def bytes_in(self, length: int) -> int:
-        """The packed size of a row, padded to whole blocks. Six-bit codes come in fours."""
-        count, bits = self.blocks_in(length) * self.block, self.bits
-        return (count + 3) // 4 * 3 if bits == 6 else (count * bits + 7) // 8
+    @classmethod
+    def of(cls, spec: Spec) -> "BlockFormat":
+        sides = (spec.height, spec.block) if spec.axis == -1 else (spec.block, spec.height)
+        is_float32 = spec.scale == "float32"
+        return cls(
+            spec.element,
+            spec.block if spec.height == 1 else sides,
+            spec.scale,
+            "rceil" if is_float32 else spec.rounding,
+            two_level=bool(spec.overall) and spec.scale in ("e4m3", "e5m3"),
+            power_of_two=is_float32 and spec.rounding == "rceil",
+        )
+
+
+class Options(TypedDict, total=False):
+    """Changes to a BlockFormat. None changes nothing."""
+
+    block: Block | None
+    scale: str | None
+    rounding: str | None
+    two_level: bool | None
+    square: bool | None
+    power_of_two: bool | None
 
 
 NVFP4 = BlockFormat("e2m1", block=16, scale="e4m3", rounding="nearest", two_level=True)
@@ -73,23 +131,27 @@ _DEFAULTS = {"nvfp4": NVFP4} | {name: BlockFormat(name) for name in ELEMENTS}
 Element = str | torch.dtype | BlockFormat
 
 
-def resolve(element: Element, **options: Any) -> BlockFormat:
-    """The format that `element` names or is, changed by the options that are not None."""
+def resolve(element: Element, options: Options) -> BlockFormat:
+    """The format that `element` names or is, changed by the options."""
     if isinstance(element, BlockFormat):
         base = element
     else:
         base = _DEFAULTS[_one_of(_DEFAULTS, element, "element type")]
-    changes = {name: value for name, value in options.items() if value is not None}
-    return dataclasses.replace(base, **changes) if changes else base
+    changes: dict = {name: value for name, value in options.items() if value is not None}
+    if not changes:
+        return base
+    if base.square and not changes.get("square", True) and isinstance(base.block, tuple):
+        changes.setdefault("block", base.block[1])
+    return dataclasses.replace(base, **changes)
 
 
-def is_mx(element: Any, block: int = 32) -> bool:
+def is_mx(element: object, block: int = 32) -> bool:
     """Whether `element` is one of the five MX types, and comes in blocks."""
     name = _name(element)
     return isinstance(name, str) and name in ELEMENTS and block > 0
 
 
-def is_mx_matmul(a: Any, b: Any) -> bool:
+def is_mx_matmul(a: object, b: object) -> bool:
     """Whether either operand is MX. Each is a tensor of any kind, or a pair (element, block)."""
     return any(
         is_mx(*x) if isinstance(x, tuple) else isinstance(getattr(x, "format", x), BlockFormat)

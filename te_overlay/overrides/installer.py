@@ -2,39 +2,48 @@
 
 import importlib
 import logging
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from te_overlay.overrides import importing, msamp, patch, stand_ins
-from te_overlay.overrides.patch import Patch, Supplied, Wrapped
-from te_overlay.overrides.table import CPP_EXTENSIONS, OLD_TEX, PATCHES, TE, TE_PYTORCH, TEX
+from te_overlay.distributed import ddp
+from te_overlay.overrides.msamp import names as msamp
+from te_overlay.overrides.patching import importing, patch
+from te_overlay.overrides.patching.patch import Outcome, Release, State, Supplied
+from te_overlay.overrides.te import stand_ins
+from te_overlay.overrides.te.table import CPP_EXTENSIONS, GROUPS, OLD_TEX, TE, TE_PYTORCH, TEX
 
 _log = logging.getLogger("te_overlay")
+
+# Each target, and whether te_overlay.standalone supplies it.
+_TARGETS = {each.target: each.supply is not None for group in GROUPS for each in group.patches}
 
 
 class PatchStatus(NamedTuple):
     target: str
-    state: Literal["applied", "pending", "skipped"]
+    state: State
     reason: str
 
 
 class Status(tuple[PatchStatus, ...]):
     def __repr__(self) -> str:
         width = max(len(row.target) for row in self)
-        return "\n".join(f"{row.state}  {row.target:{width}}  {row.reason}" for row in self)
+        return "\n".join(f"{row.state:7}  {row.target:{width}}  {row.reason}" for row in self)
 
 
 class _Overlay:
     """The overlay's state. While it is installed, it is the first finder in sys.meta_path."""
 
     def __init__(self) -> None:
-        self.outcomes: dict[str, Supplied | Wrapped | str] = {}  # a string says why it is skipped
+        self.outcomes: dict[str, Outcome] = {}
+        self.ddp_watch: RemovableHandle | None = None
         self.tensor_methods: list[Supplied] = []
         self.supplied: list[str] = []  # Kept after uninstall, for install to bring them back.
         self.te_major: int | None = None
@@ -44,7 +53,9 @@ class _Overlay:
 
     # Finding modules
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
         top = name.partition(".")[0]
         if top == "msamp":
             return self._find_msamp(name)
@@ -53,9 +64,9 @@ class _Overlay:
                 raise ModuleNotFoundError(stand_ins.needs_real_te(name), name=top)
             return self._supply(name, stand_ins.fill_standalone)
         if name in (TE, TE_PYTORCH):
-            spec: Any = importing.real_spec(name, path, self)
+            spec = importing.real_spec(name, path, self)
             if spec is not None:
-                spec.loader = importing.WatchingLoader(spec.loader, partial(self._watch_te, name))
+                importing.watch(spec, partial(self._watch_te, name))
             return spec
         if name == OLD_TEX and not self.te_is_loading and not self._is_installed(OLD_TEX):
             return self._supply(name, self._fill_old_tex)
@@ -119,28 +130,29 @@ class _Overlay:
 
     def patch_te(self) -> None:
         self.te_failure = None
-        self.te_major = 1 if hasattr(sys.modules.get(CPP_EXTENSIONS), "cast_to_fp8") else 2
-        for each in PATCHES:
-            names = (
-                (OLD_TEX,)
-                if each.module == TEX and TEX not in sys.modules
-                else each.module.split("|")
-            )
-            modules = [sys.modules[name] for name in names if name in sys.modules]
-            try:
-                if not modules:
-                    raise patch.NotApplicable("this TE release has no such module")
-                self.outcomes[each.target] = patch.apply(each, modules[0], self.te_major)
-            except patch.NotApplicable as reason:
-                self.outcomes[each.target] = str(reason)
+        release = _te_release()
+        self.te_major = release[0]
+        for group in GROUPS:
+            outcomes = patch.apply(group, release)
+            for target, outcome in outcomes.items():
+                # Of the groups that name a target, one at most is for this release.
+                if self.outcomes.get(target, _UNPATCHED).state == "skipped" and (
+                    target not in self.outcomes or group.first <= release
+                ):
+                    self.outcomes[target] = outcome
+            if failures := {o.reason for o in outcomes.values() if o.state == "failed"}:
+                _log.warning(
+                    "te_overlay could not patch TE %d.%d so that it %s: %s",
+                    *release, group.purpose, failures.pop(),
+                )  # fmt: skip
 
     # Reporting
 
     def report(self) -> Iterator[PatchStatus]:
         if TE in sys.modules and TE_PYTORCH not in sys.modules:
             self.try_importing_te()  # It failed before we were watching; this finds out why.
-        for each in PATCHES:
-            yield PatchStatus(each.target, *self._state_of(each))
+        for target in _TARGETS:
+            yield PatchStatus(target, *self._state_of(target))
         for name in (OLD_TEX, "msamp"):
             if name in self.supplied:
                 yield PatchStatus(name, "applied", "supplied by te_overlay")
@@ -149,24 +161,32 @@ class _Overlay:
             else:
                 yield PatchStatus(name, "pending", "supplied when it is imported")
 
-    def _state_of(self, each: Patch) -> tuple[Any, str]:
+    def _state_of(self, target: str) -> tuple[State, str]:
         broken = self.te_failure and f"Transformer Engine failed to import: {self.te_failure}"
         missing = broken or "Transformer Engine is not installed"
-        outcome = self.outcomes.get(each.target)
-        if self.standalone and each.supply is not None:
+        outcome = self.outcomes.get(target)
+        if self.standalone and _TARGETS[target]:
             return "applied", f"supplied by te_overlay.standalone, because {missing}"
-        if isinstance(outcome, str):
-            return "skipped", outcome
         if outcome is not None:
-            if not outcome.is_intact():
+            if outcome.change is not None and not outcome.change.is_intact():
                 return "skipped", "another library has since replaced it"
-            return "applied", f"{type(outcome).__name__.lower()}; {each.reason}"
+            return outcome.state, outcome.reason
         if broken or not self._is_installed(TE):
             return "skipped", missing
         return "pending", f"{TE_PYTORCH} has not been imported yet"
 
 
+_UNPATCHED = Outcome("skipped", "")
 _overlay = _Overlay()
+
+
+def _te_release() -> Release:
+    """A TE that gives no version is taken for the latest that we know of its kind."""
+    found = re.match(r"(\d+)\.(\d+)", str(getattr(sys.modules.get(TE), "__version__", "")))
+    if found:
+        return int(found[1]), int(found[2])
+    major = 1 if hasattr(sys.modules.get(CPP_EXTENSIONS), "cast_to_fp8") else 2
+    return max(group.last for group in GROUPS if group.last[0] == major)
 
 
 def install() -> None:
@@ -174,6 +194,7 @@ def install() -> None:
     if _overlay in sys.meta_path:
         return
     sys.meta_path.insert(0, _overlay)
+    _overlay.ddp_watch = ddp.watch_for_wrapping()
     if sys.modules.get(TE_PYTORCH) is not None:
         _overlay.patch_te()
     for name in tuple(_overlay.supplied):
@@ -185,9 +206,11 @@ def uninstall() -> None:
     if _overlay not in sys.meta_path:
         return
     sys.meta_path.remove(_overlay)
-    for change in reversed((*_overlay.outcomes.values(), *_overlay.tensor_methods)):
-        if not isinstance(change, str):
-            change.undo()
+    if _overlay.ddp_watch is not None:
+        _overlay.ddp_watch.remove()
+    patch.undo(list(_overlay.outcomes.values()))
+    for method in _overlay.tensor_methods:
+        method.undo()
     _overlay.outcomes, _overlay.tensor_methods = {}, []
     for name in _overlay.supplied:
         sys.modules.pop(name, None)
@@ -197,10 +220,10 @@ def uninstall() -> None:
 
 
 def status() -> Status:
-    """Each patch, whether it is applied, pending or skipped, and why."""
+    """Each patch, whether it is applied, pending, skipped or failed, and why."""
     if _overlay in sys.meta_path:
         return Status(_overlay.report())
-    return Status(PatchStatus(each.target, "skipped", "uninstalled") for each in PATCHES)
+    return Status(PatchStatus(target, "skipped", "uninstalled") for target in _TARGETS)
 
 
 def stand_in_for_te() -> None:

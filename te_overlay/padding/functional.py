@@ -3,13 +3,15 @@
 int8 operands give exact int32 results. With dtype="int4" they take int4's tiles.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from te_overlay.padding.plans import Sizes, plan
+
+Pair = int | Sequence[int]
 
 
 def padded(tensor: Tensor, *extra: int) -> Tensor:
@@ -36,7 +38,9 @@ def _is_integer(*operands: Tensor) -> bool:
     return True
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, dtype: Any = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, dtype: str | torch.dtype | None = None
+) -> Tensor:
     """[..., K] by [N, K]."""
     shape, is_integer = (x.shape[:-1].numel(), x.shape[-1]), _is_integer(x, weight)
     pad = plan("dense", shape, weight.shape, dtype or compute_dtype(x), int_mm=is_integer).pad
@@ -59,7 +63,7 @@ def linear_with(pad: Sizes, x: Tensor, weight: Tensor, bias: Tensor | None) -> T
     return product[:rows, :outputs].contiguous().view(*x.shape[:-1], outputs)
 
 
-def bmm(a: Tensor, b: Tensor, *, dtype: Any = None) -> Tensor:
+def bmm(a: Tensor, b: Tensor, *, dtype: str | torch.dtype | None = None) -> Tensor:
     """[B, M, K] by [B, K, N]."""
     m, k, n = plan("batch_matmul", a.shape, b.shape, dtype or compute_dtype(a), "BMK_BKN").pad
     if not _is_integer(a, b):
@@ -82,13 +86,13 @@ def conv2d(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     *,
     layout: str = "NCHW",
-    dtype: Any = None,
+    dtype: str | torch.dtype | None = None,
 ) -> Tensor:
     """Weights are OIHW for NCHW, HWIO for NHWC, and HWOI for HWNC."""
     if layout not in _TO_NCHW:
@@ -112,14 +116,14 @@ def conv2d(
 
 
 def conv2d_with(
-    pad: Sizes, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+    pad: Sizes, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Pair | str
 ) -> Tensor:
     batch, inputs, outputs = pad
     result = functional.conv2d(
         padded(x, batch, inputs, 0, 0),
         padded(weight, outputs, inputs, 0, 0),
         None if bias is None else padded(bias, outputs),
-        *options,
+        *options,  # type: ignore[arg-type]
     )
     memory_format = torch.contiguous_format if result.is_contiguous() else torch.channels_last
     return result[: x.shape[0], : weight.shape[0]].contiguous(memory_format=memory_format)

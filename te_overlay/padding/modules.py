@@ -86,6 +86,7 @@ def legalize(model: nn.Module, *, force: bool = False) -> Report:
             report.left_alone[name] = obstacle
         else:
             layer.__class__ = PaddedLinear if isinstance(layer, nn.Linear) else PaddedConv2d
-            vars(layer).update(pad=found.pad, pads_everywhere=force)
+            assert isinstance(layer, _Padded)
+            layer.pad, layer.pads_everywhere = found.pad, force
             report.append(PaddedLayer(name, (inputs, outputs), found.padded_sizes[1:]))
     return report

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from te_overlay.padding import targets
+from te_overlay import hardware
 
 Sizes = tuple[int, int, int]  # (M, K, N). For a convolution: batch, input and output channels.
 
@@ -45,8 +45,8 @@ _LAYOUTS = {
 
 _KINDS = {"float16": "half", "bfloat16": "half", "int8": "int8", "uint8": "int8"}
 _KINDS |= {"int4": "int4", "uint4": "int4"}
-_DEMANDED = dict.fromkeys(("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), targets.FP8.tile)
-_DEMANDED |= {"mxfp8": targets.MXFP8.tile, "nvfp4": targets.NVFP4.tile}
+_DEMANDED = dict.fromkeys(("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), hardware.FP8.tile)
+_DEMANDED |= {"mxfp8": hardware.MXFP8.tile, "nvfp4": hardware.NVFP4.tile}
 
 
 class Plan(NamedTuple):

@@ -1,7 +1,6 @@
 """Current scaling: the scale that takes a tensor's own amax to the top of an FP8 format."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ def current_scale(
     target: Format,
     power_of_two: bool = False,
     epsilon: float = 0.0,
-    reduce_amax: Callable[[Tensor], Any] | None = None,
+    reduce_amax: Callable[[Tensor], object] | None = None,
 ) -> Tensor:
     """One float32. It is NaN if `x` holds an infinity, which saturation would otherwise hide."""
     amax = x.new_full((1,), epsilon, dtype=torch.float32)

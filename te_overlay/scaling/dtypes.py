@@ -63,8 +63,7 @@ class Dtypes:
 
     @staticmethod
     def get_dtype_from_qtype(qtype: QType) -> torch.dtype:
-        stored = format_of(qtype)
-        return stored.dtype if stored.dtype and stored.bits > 8 else torch.uint8
+        return format_of(qtype).storage
 
 
 class Floating:
@@ -77,3 +76,4 @@ class Floating:
 
 
 QTYPE_BY_NAME = {qtype.name: qtype for qtype in Dtypes.qtype_to_dtype}
+QTYPE_BY_FORMAT = {format_of(qtype).name: qtype for qtype in Dtypes.qtype_to_dtype}

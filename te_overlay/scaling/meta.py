@@ -2,15 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from te_overlay import saved
 from te_overlay.kernels import ops
 from te_overlay.scaling.dtypes import QTYPE_BY_NAME, Dtypes, QType, format_of
+from te_overlay.tensor import saved
 
 Device = torch.device | str | int
+
+# A process group belongs to one run, so it is not saved.
+_SCHEMA = saved.Schema(
+    "ScalingMeta",
+    {
+        "qtype": str,
+        "scale": torch.Tensor,
+        "scale_inv": torch.Tensor,
+        "amax": torch.Tensor,
+        "amax_counter": int,
+        "window_size": int,
+    },
+)
 
 
 @saved.saved_as("te_overlay")
@@ -30,7 +42,7 @@ class ScalingMeta:
         scale_inv: torch.Tensor | None = None,
         amax: torch.Tensor | None = None,
         window_size: int = 1,
-        group: Any = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
         *,
         device: Device | None = None,
     ) -> None:
@@ -39,7 +51,7 @@ class ScalingMeta:
         if device is None:
             given = [tensor.device for tensor in (scale, scale_inv, amax) if tensor is not None]
             device = given[0] if given else "cuda" if torch.cuda.is_available() else "cpu"
-        like: dict[str, Any] = {"dtype": torch.float32, "device": device}
+        like: dict = {"dtype": torch.float32, "device": device}
         self.qtype = qtype
         self.scale = torch.ones((), **like) if scale is None else scale
         self.scale_inv = torch.ones((), **like) if scale_inv is None else scale_inv
@@ -120,22 +132,21 @@ class ScalingMeta:
     def is_cuda(self) -> bool:
         return self.scale.is_cuda
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ScalingMeta":
+    def __deepcopy__(self, memo: dict[int, object]) -> "ScalingMeta":
         return self.clone()
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A process group belongs to one run, so it is not saved.
-        return saved.stamped(
+    def __getstate__(self) -> saved.State:
+        return _SCHEMA.write(
             qtype=self.qtype.name,
-            scale=self.scale,
+            scale=torch.as_tensor(self.scale),  # MS-AMP's optimizers make it a number.
             scale_inv=self.scale_inv,
             amax=self.amax,
             amax_counter=int(self.amax_counter),
             window_size=self.window_size,
         )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        saved.check_version(state)
+    def __setstate__(self, state: saved.State) -> None:
+        state = _SCHEMA.read(state)
         tensors = (state["scale"], state["scale_inv"], state["amax"])
         ScalingMeta.__init__(self, QTYPE_BY_NAME[state["qtype"]], *tensors, state["window_size"])
         self.amax_counter.fill_(state["amax_counter"])

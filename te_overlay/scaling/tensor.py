@@ -3,16 +3,19 @@
 import builtins
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from te_overlay import saved
 from te_overlay.kernels import casts, ops
 from te_overlay.scaling import type_cast
 from te_overlay.scaling.dtypes import Dtypes, QType, format_of
-from te_overlay.scaling.meta import ScalingMeta
+from te_overlay.scaling.meta import Device, ScalingMeta
+from te_overlay.tensor import QuantizedTensor, saved
+
+_SCHEMA = saved.Schema(
+    "ScalingTensor", {"value": torch.Tensor, "meta": ScalingMeta, "requires_grad": bool}
+)
 
 
 def _of_value(name: str) -> property:
@@ -36,7 +39,7 @@ class ScalingTensor:
         self.meta = meta
         self.grad: ScalingTensor | torch.Tensor | None = None
         self.requires_grad = False
-        self._backward_post_hooks: OrderedDict[int, Callable[..., Any]] = OrderedDict()
+        self._backward_post_hooks: OrderedDict[int, Callable[..., object]] = OrderedDict()
 
     shape = _of_value("shape")
     ndim = _of_value("ndim")
@@ -84,10 +87,12 @@ class ScalingTensor:
         return ScalingTensor(value, meta)
 
     def cast_(self, qtype: QType) -> "ScalingTensor":
+        """Changes this tensor alone. Views that were taken earlier keep the old values and meta."""
         if qtype != self.qtype:
             converted = self.cast(qtype)
-            self.value.data = converted.value
-            self.meta.copy_(converted.meta)
+            converted.meta.group = self.meta.group
+            converted.meta.amax_counter.copy_(self.meta.amax_counter)
+            self._rebind(converted.value, converted.meta)
         return self
 
     def float(self) -> torch.Tensor:
@@ -99,10 +104,10 @@ class ScalingTensor:
     def bfloat16(self) -> torch.Tensor:
         return type_cast.dequantize(self.value, self.meta, torch.bfloat16)
 
-    def to(self, *args: Any, **kwargs: Any) -> "ScalingTensor | torch.Tensor":
+    def to(self, *args: object, **kwargs: object) -> "ScalingTensor | torch.Tensor":
         """As `Tensor.to`. With a dtype the result is a plain tensor; without, a ScalingTensor."""
         args = tuple(arg for arg in args if arg is not None)
-        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)  # type: ignore[call-overload]
         moved = self
         if device is not None:
             value = self.value.to(device, non_blocking=non_blocking)
@@ -113,9 +118,9 @@ class ScalingTensor:
     def cpu(self) -> "ScalingTensor":
         return ScalingTensor(self.value.cpu(), self.meta.clone("cpu"))
 
-    def cuda(self, *args: Any, **kwargs: Any) -> "ScalingTensor":
+    def cuda(self, device: Device | None = None, non_blocking: bool = False) -> "ScalingTensor":
         """Moves this tensor, in place."""
-        value = self.value.cuda(*args, **kwargs)
+        value = self.value.cuda(device, non_blocking)
         if value is not self.value:
             self._rebind(value, self.meta.clone(value.device))
         return self
@@ -175,7 +180,9 @@ class ScalingTensor:
     def div_(self, other: "torch.Tensor | builtins.float") -> "ScalingTensor":
         return self._rescale(torch.Tensor.div_, other)
 
-    def _rescale(self, operation: Callable[..., Any], other: Any) -> "ScalingTensor":
+    def _rescale(
+        self, operation: Callable[..., object], other: "torch.Tensor | builtins.float"
+    ) -> "ScalingTensor":
         if isinstance(other, torch.Tensor):
             if other.numel() != 1:
                 raise ValueError(f"expected a single number, not shape {tuple(other.shape)}")
@@ -209,6 +216,8 @@ class ScalingTensor:
         if isinstance(data, ScalingTensor):
             self._rebind(data.value, data.meta)
         elif isinstance(data, torch.Tensor):
+            if data.dtype != self.dtype:
+                raise TypeError(f"{self.qtype.name} is stored as {self.dtype}, not {data.dtype}")
             self.value.data = data
         else:
             raise TypeError(f"expected a ScalingTensor or a tensor, not {type(data).__name__}")
@@ -224,7 +233,7 @@ class ScalingTensor:
         self.requires_grad = requires_grad
         return self
 
-    def register_backward_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+    def register_backward_post_hook(self, hook: Callable[..., object]) -> RemovableHandle:
         """`hook(None, (grad,), grad)` runs after each update, like a module's forward hook."""
         handle = RemovableHandle(self._backward_post_hooks)
         self._backward_post_hooks[handle.id] = hook
@@ -239,28 +248,28 @@ class ScalingTensor:
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> object:
         if function in (torch.zeros_like, torch.ones_like):
             return function(args[0].value, **(kwargs or {}))
         if function is torch.is_floating_point:
             return False
         if function is torch._amp_foreach_non_finite_check_and_unscale_:
-            return _check_and_unscale(*args)
+            _check_and_unscale(*args)
+            return None
         return NotImplemented
 
-    def __getstate__(self) -> dict[str, Any]:
-        return saved.stamped(value=self.value, meta=self.meta, requires_grad=self.requires_grad)
+    def __getstate__(self) -> saved.State:
+        return _SCHEMA.write(value=self.value, meta=self.meta, requires_grad=self.requires_grad)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        saved.check_version(state)
+    def __setstate__(self, state: saved.State) -> None:
+        state = _SCHEMA.read(state)
         ScalingTensor.__init__(self, state["value"], state["meta"])
         self.requires_grad = state["requires_grad"]
-
-
-def is_scaling_tensor(x: Any) -> bool:
-    """Ours, or another library's with the same fields."""
-    return hasattr(x, "value") and hasattr(getattr(x, "meta", None), "scale_inv")
 
 
 def _check_and_unscale(
@@ -273,6 +282,12 @@ def _check_and_unscale(
         else:
             plain.append(grad)
     torch._amp_foreach_non_finite_check_and_unscale_(plain, found_inf, inv_scale)
+
+
+def _plain(x: torch.Tensor | ScalingTensor) -> torch.Tensor:
+    if isinstance(x, QuantizedTensor):
+        return x.real_values(torch.float32)
+    return x.float() if isinstance(x, ScalingTensor) else x
 
 
 def _meta_for(x: torch.Tensor, qtype: QType, meta: ScalingMeta | None) -> ScalingMeta:
@@ -288,12 +303,11 @@ def cast(
     sync: bool = False,
 ) -> ScalingTensor:
     """`x` in `qtype`, under the largest power-of-two scale that fits, or under `meta`'s."""
-    if isinstance(x, ScalingTensor):
-        if meta is None and not sync:
-            return x.cast(qtype)
-        x = x.float()
-    meta = _meta_for(x, qtype, meta)
-    return ScalingTensor(type_cast.quantize(x, meta, sync), meta)
+    if isinstance(x, ScalingTensor) and meta is None and not sync:
+        return x.cast(qtype)
+    values = _plain(x)
+    meta = _meta_for(values, qtype, meta)
+    return ScalingTensor(type_cast.quantize(values, meta, sync), meta)
 
 
 def fused_cast_transpose(
@@ -301,7 +315,7 @@ def fused_cast_transpose(
 ) -> tuple[ScalingTensor, ScalingTensor]:
     """`cast(x, ...)` to FP8 and its contiguous transpose, which share one meta."""
     type_cast.require_fp8(qtype)
-    x = x.float() if isinstance(x, ScalingTensor) else x
+    x = _plain(x)
     meta, transposed = _meta_for(x, qtype, meta), casts.empty_transposed_codes(x)
     value = type_cast.quantize(x, meta, sync, transposed)
     return ScalingTensor(value, meta), ScalingTensor(transposed, meta)

@@ -1,1 +1,1 @@
-"""Training with quantized GEMMs, scaled weights and low-bit optimizer states."""
+"""The names that whole models and optimizers were pickled under in format version 1."""

@@ -5,18 +5,26 @@
 
 namespace te_overlay {
 
+// Float32 scales are rounded up to a power of two by kCeil.
 enum class Rounding { kCeil, kFloor, kNearest };
+
+// What the one number for a whole tensor means, in a format with two levels.
+enum class Overall { kAmax, kMultiplier, kDivisor };
 
 struct BlockFormat {
   Format element, scale;
   int64_t block;
+  int64_t height = 1;  // The rows that a block spans.
   Rounding rounding = Rounding::kCeil;
-  const float* tensor_amax = nullptr;  // Gives a second, per-tensor scale, as in NVFP4.
-  bool zero_is_zero = false;           // AMD's reading of E8M0's byte 0.
+  const float* overall = nullptr;  // Gives a second scale, as in NVFP4. Only an amax quantizes.
+  Overall overall_is = Overall::kAmax;
+  bool zero_is_zero = false;             // AMD's reading of E8M0's byte 0.
+  float largest_factor = kLargestFloat;  // TE stops a float32 scale at its input type's limit.
 
-  // The tuned kernels take these sizes, and the tasks in block_tasks.h take the rest.
+  // The tuned kernels take these shapes, and the tasks in block_tasks.h take the rest.
   HOST_DEVICE bool is_tuned() const {
-    return block == 16 || block == 32 || block == 64 || block == 128;
+    return (block == 16 || block == 32 || block == 64 || block == 128) &&
+           (height == 1 || height == block);
   }
 };
 
@@ -26,29 +34,37 @@ HOST_DEVICE void with_element_format(Format format, Body&& body) {
                                                                                            body);
 }
 
+// A block's amax gives a code, which gives both the factor for its values and the stored scale.
 class ScaleRule {
  public:
   HOST_DEVICE explicit ScaleRule(const BlockFormat& format)
       : scale_(minifloat(format.scale)),
         rounding_(format.rounding),
         is_power_of_two_(format.scale == Format::kE8M0),
-        two_level_(format.tensor_amax != nullptr),
+        is_float32_(format.scale == Format::kFloat32),
+        two_level_(format.overall != nullptr),
         zero_is_zero_(format.zero_is_zero),
-        max_(as_float(minifloat(format.element).max())) {
+        max_(as_float(minifloat(format.element).max())),
+        largest_factor_(format.largest_factor) {
     // Floor compares with the element's largest power of two, and the others with its largest
     // value.
     to_scale_ =
         1.0f / (rounding_ == Rounding::kFloor ? as_float(as_int(max_) & kInfinityBits) : max_);
-    if (two_level_) add_tensor_scale(*format.tensor_amax);
+    if (!two_level_) return;
+    if (format.overall_is == Overall::kAmax) add_tensor_scale(*format.overall);
+    if (format.overall_is == Overall::kMultiplier) multiplier_ = *format.overall;
+    if (format.overall_is == Overall::kDivisor) divisor_ = *format.overall;
   }
 
   // A reciprocal of these scales would be rounded, and the element with it, twice.
-  HOST_DEVICE bool divides() const { return !is_power_of_two_ && !two_level_; }
+  HOST_DEVICE bool divides() const { return !is_power_of_two_ && !is_float32_ && !two_level_; }
 
   // From the bits of the block's largest magnitude. Infinity and NaN give the NaN code.
   template <class I>
   HOST_DEVICE I code(I amax) const {
-    const I finite = is_power_of_two_ ? exponent_code(amax) : minifloat_code(amax);
+    const I finite = is_power_of_two_ ? exponent_code(amax)
+                     : is_float32_    ? float32_code(amax)
+                                      : minifloat_code(amax);
     return amax >= kInfinityBits ? splat<I>(nan_code()) : finite;
   }
 
@@ -56,6 +72,7 @@ class ScaleRule {
   template <class I>
   HOST_DEVICE FloatLike<I> factor(I code) const {
     using F = FloatLike<I>;
+    if (is_float32_) return as_float(code);
     F factor;
     if (is_power_of_two_) {
       factor = exponent_value(254 - code);
@@ -67,24 +84,40 @@ class ScaleRule {
     return code == nan_code() ? splat<F>(as_float(kNaNBits)) : factor;
   }
 
+  template <class I>
+  HOST_DEVICE I stored(I code) const {
+    return is_float32_ ? encode<Format::kFloat32>(1.0f / as_float(code)) : code;
+  }
+
   // What an element is multiplied by to become a value again.
   template <class I>
-  HOST_DEVICE FloatLike<I> value(I code) const {
+  HOST_DEVICE FloatLike<I> value(I stored) const {
     using F = FloatLike<I>;
-    code &= nan_code();  // E4M3 scales ignore their sign bit.
-    F value;
-    if (is_power_of_two_) {
-      value = zero_is_zero_ ? as_float(code << 23) : exponent_value(code);
-    } else {
-      value = decode_magnitude(code, scale_) * tensor_amax_ * per_range_;
+    F value = as_float(stored);
+    if (!is_float32_) {
+      const I code = stored & nan_code();  // E4M3 scales ignore their sign bit.
+      value = !is_power_of_two_ ? decode_magnitude(code, scale_)
+              : zero_is_zero_   ? as_float(code << 23)
+                                : exponent_value(code);
+      value = code == nan_code() ? splat<F>(as_float(kNaNBits)) : value;
     }
-    return code == nan_code() ? splat<F>(as_float(kNaNBits)) : value;
+    if (!two_level_) return value;
+    return divisor_ == 1.0f ? value * multiplier_ * per_range_ : value / divisor_;
   }
 
  private:
-  static constexpr float kLargestFloat = 3.402823466e38f;
+  HOST_DEVICE int32_t nan_code() const {
+    return is_power_of_two_ ? 255 : is_float32_ ? kNaNBits : scale_.nan_code;
+  }
 
-  HOST_DEVICE int32_t nan_code() const { return is_power_of_two_ ? 255 : scale_.nan_code; }
+  // The bits of the factor itself, which its stored reciprocal would not give back.
+  template <class I>
+  HOST_DEVICE I float32_code(I amax) const {
+    const I ratio = as_int(max_ / as_float(amax));
+    const I finite = ratio == kInfinityBits ? splat<I>(as_int(largest_factor_)) : ratio;
+    const I code = rounding_ == Rounding::kCeil ? finite & kInfinityBits : finite;
+    return amax == 0 ? splat<I>(as_int(1.0f)) : code;
+  }
 
   // 2^(code - 127). The least of them is subnormal in float32.
   template <class I>
@@ -122,15 +155,15 @@ class ScaleRule {
     const float to_tensor = range / amax, shrink = amax > 1.0f ? power_of_two(-20) : 1.0f;
     to_scale_ = to_tensor * to_scale_;
     from_tensor_ = 1.0f / to_tensor;
-    tensor_amax_ = amax * shrink;
+    multiplier_ = amax * shrink;
     per_range_ = 1.0f / range / shrink;
   }
 
   Minifloat scale_;
   Rounding rounding_;
-  bool is_power_of_two_, two_level_, zero_is_zero_;
-  float max_, to_scale_;
-  float from_tensor_ = 1.0f, tensor_amax_ = 1.0f, per_range_ = 1.0f;
+  bool is_power_of_two_, is_float32_, two_level_, zero_is_zero_;
+  float max_, largest_factor_, to_scale_;
+  float from_tensor_ = 1.0f, multiplier_ = 1.0f, per_range_ = 1.0f, divisor_ = 1.0f;
 };
 
 }  // namespace te_overlay

@@ -32,22 +32,33 @@ HOST_DEVICE void write_four(uint8_t* to, int64_t bytes_left, int bits, uint32_t 
   for (int i = 0; i < bits / 2 && i < bytes_left; ++i) to[i] = packed >> 8 * i;
 }
 
-// One call for each block.
+// One call for each block. It leaves codes in place of the scales, for the next two tasks.
 struct ChooseScalesTask {
   Stack input;
   BlockFormat format;
   Blocks output;
   const float* skip;
 
+  HOST_DEVICE int64_t down() const { return ceil_div(input.rows, format.height); }
+  int64_t count() const { return input.batches * down() * output.per_row; }
+
   HOST_DEVICE void operator()(int64_t index) const {
     if (is_set(skip)) return;
-    const int64_t row = index / output.per_row, block = index % output.per_row;
+    const int64_t band = index / output.per_row, block = index % output.per_row;
+    const int64_t matrix_top = band / down() * input.rows;
+    const int64_t top = matrix_top + band % down() * format.height;
+    const int64_t bottom = at_most(top + format.height, matrix_top + input.rows);
     const int64_t end = at_most((block + 1) * format.block, input.columns);
     int32_t amax = 0;
-    for (int64_t column = block * format.block; column < end; ++column) {
-      amax = at_least(magnitude_bits(value_at(input, row, column)), amax);
+    for (int64_t row = top; row < bottom; ++row) {
+      for (int64_t column = block * format.block; column < end; ++column) {
+        amax = at_least(magnitude_bits(value_at(input, row, column)), amax);
+      }
     }
-    output.scale(row, block) = ScaleRule(format).code(amax);
+    const int32_t code = ScaleRule(format).code(amax);
+    for (int64_t row = top; row < bottom; row += output.height.value()) {
+      output.set_scale(output.scale_index(row, block), code);
+    }
   }
 };
 
@@ -67,7 +78,8 @@ struct EncodeElementsTask {
     const ScaleRule rule(format);
     uint32_t codes = 0;
     for (int i = 0; i < 4 && first + i < output.per_row * format.block; ++i) {
-      const float factor = rule.factor(int32_t{output.scale(row, (first + i) / format.block)});
+      const float factor =
+          rule.factor(output.scale(output.scale_index(row, (first + i) / format.block)));
       float value = value_at(input, row, first + i);
       value = rule.divides() ? value / factor : value * factor;
       if (output.seed) {
@@ -78,6 +90,17 @@ struct EncodeElementsTask {
     }
     const int bits = element.bits();
     write_four(output.codes_at(row, first, bits), output.row_bytes - first * bits / 8, bits, codes);
+  }
+};
+
+// One call for each plain scale. Only float32 scales differ from their codes.
+struct StoreScalesTask {
+  BlockFormat format;
+  Blocks output;
+  const float* skip;
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    if (!is_set(skip)) output.set_scale(index, ScaleRule(format).stored(output.scale(index)));
   }
 };
 
@@ -94,7 +117,8 @@ struct DecodeElementsTask {
     const int bits = minifloat(format.element).bits();
     const int32_t four =
         read_four(input.codes_at(row, first, bits), input.row_bytes - first * bits / 8, bits);
-    float value = ScaleRule(format).value(int32_t{input.scale(row, position / format.block)});
+    float value =
+        ScaleRule(format).value(input.scale(input.scale_index(row, position / format.block)));
     with_element_format(format.element, [&](auto element) {
       value *= decode<decltype(element)::value>(four >> position % 4 * 8 & 0xFF);
     });
@@ -111,6 +135,7 @@ struct ZeroPaddingTask {
   const float* skip;
 
   int64_t count() const {
+    if (output.layout == Layout::kPlain) return 0;
     return output.padded_rows() * output.padded_columns - output.rows * output.per_row;
   }
 
@@ -119,9 +144,10 @@ struct ZeroPaddingTask {
     const int64_t extra = output.padded_columns - output.per_row,
                   below = index - output.rows * extra;
     if (below < 0) {
-      output.scale(index / extra, output.per_row + index % extra) = 0;
+      output.set_scale(output.scale_index(index / extra, output.per_row + index % extra), 0);
     } else {
-      output.scale(output.rows + below / output.padded_columns, below % output.padded_columns) = 0;
+      const int64_t row = output.rows + below / output.padded_columns;
+      output.set_scale(output.scale_index(row, below % output.padded_columns), 0);
     }
   }
 };

@@ -23,6 +23,7 @@ constexpr int32_t kMagnitudeBits = 0x7FFFFFFF;
 constexpr int32_t kInfinityBits = 0x7F800000;
 constexpr int32_t kNaNBits = 0x7FFFFFFF;  // The only NaN that a GPU computes.
 constexpr int32_t kMantissaBits = 0x007FFFFF;
+constexpr float kLargestFloat = 3.402823466e38f;
 
 struct Minifloat {
   int exponent_bits, mantissa_bits;
@@ -55,6 +56,8 @@ HOST_DEVICE constexpr Minifloat minifloat(Format format) {
       return {2, 1, 0x07, 0};
     case Format::kE5M3:
       return {5, 3, 0xFE, 0xFF};
+    case Format::kBFloat16:
+      return {8, 7, 0x7F80, 0x7FFF};
     default:  // float16 overflows to infinity, where the others saturate.
       return {5, 10, 0x7C00, 0x7FFF};
   }

@@ -39,17 +39,16 @@ struct Swizzle {
 };
 void run(const Swizzle&, Stream);
 
-// MX data along either axis of each matrix, or both. The block size must be a tuned one.
+// MX data along either axis of each matrix, or both. The block must have a tuned shape.
 struct Quantize {
   Stack input;
   BlockFormat format;
   Blocks along_rows, along_columns;  // Wanted if it has scales. The second is stored transposed.
-  bool scales_given = false;         // The scales are read instead of chosen.
   const float* skip = nullptr;
 };
 void run(const Quantize&, Stream);
 
-// Into a contiguous output. The block size must be a tuned one.
+// Into a contiguous output. The block must have a tuned shape.
 struct Dequantize {
   Blocks input;
   BlockFormat format;
@@ -70,9 +69,11 @@ void run_each(const Task&, int64_t count, Stream);
   template void run_each(const ScaleTask&, int64_t, Stream);          \
   template void run_each(const ChooseScalesTask&, int64_t, Stream);   \
   template void run_each(const EncodeElementsTask&, int64_t, Stream); \
+  template void run_each(const StoreScalesTask&, int64_t, Stream);    \
   template void run_each(const DecodeElementsTask&, int64_t, Stream); \
   template void run_each(const ZeroPaddingTask&, int64_t, Stream);    \
   template void run_each(const DecodeScalesTask&, int64_t, Stream);   \
+  template void run_each(const RoundAtRandomTask&, int64_t, Stream);  \
   template void run_each(const RepackTask&, int64_t, Stream);         \
   template void run_each(const AdamScalesTask&, int64_t, Stream);
 

@@ -88,6 +88,29 @@ HOST_DEVICE constexpr int64_t round_up(int64_t value, int64_t step) {
   return ceil_div(value, step) * step;
 }
 
+// Divides non-negative numbers by one multiplication. A GPU has no 64-bit division.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int64_t value) : value_(at_least(value, 1)) {
+    while (int64_t{1} << shift_ < value_) ++shift_;
+    multiplier_ = (Wide((int64_t{1} << shift_) - value_) << 64) / value_ + 1;
+  }
+
+  HOST_DEVICE int64_t value() const { return value_; }
+
+  HOST_DEVICE int64_t quotient(uint64_t dividend) const {
+    return (static_cast<uint64_t>(Wide(dividend) * multiplier_ >> 64) + dividend) >> shift_;
+  }
+
+ private:
+  using Wide = unsigned __int128;
+
+  int64_t value_ = 1;
+  uint64_t multiplier_ = 1;
+  int shift_ = 0;
+};
+
 // Turns a run-time value into a compile-time one: calls `body(constant)` for the option that
 // matches.
 CALLS_EITHER_SIDE

@@ -84,6 +84,7 @@ inline bool spans_meet(const Tensor& a, const Tensor& b) {
 // For tensors of bytes. Slices of one wide buffer interleave, so only marking them can tell.
 inline bool share_bytes(const Tensor& a, const Tensor& b) {
   if (!spans_meet(a, b)) return false;
+  if (a.is_non_overlapping_and_dense() && b.is_non_overlapping_and_dense()) return true;
   const int64_t gap =
       static_cast<const char*>(b.const_data_ptr()) - static_cast<const char*>(a.const_data_ptr());
   if (gap < 0) return share_bytes(b, a);
@@ -173,6 +174,14 @@ class Call {
   float* mutable_scalar(const OptionalTensor& tensor, Name name, int64_t index = 0) const {
     if (tensor) tensor->mutable_data_ptr();  // Gives a copy-on-write tensor memory of its own.
     return const_cast<float*>(scalar(tensor, name, index));
+  }
+
+  const uint64_t* seeds(const Tensor& tensor, int64_t count) const {
+    TORCH_CHECK_VALUE(tensor.scalar_type() == at::kLong && tensor.numel() == count &&
+                          tensor.is_contiguous() && tensor.device() == device_,
+                      "the seeds must be ", count, " int64 on ", device_);
+    check_storage(tensor, "the tensor of seeds");
+    return static_cast<const uint64_t*>(tensor.const_data_ptr());
   }
 
   // An empty flag means "run".

@@ -193,6 +193,21 @@ inline void copy_bytes(const Tensor& input, const OptionalTensor& output,
   conversion.finish();
 }
 
+inline void round_at_random(const Tensor& values, Name target, const Tensor& scale,
+                            const Tensor& seed, const OptionalTensor& skip) {
+  Call call(values);
+  TORCH_CHECK_VALUE(values.is_contiguous(), "the values must be contiguous");
+  call.check_output(values, "the tensor of values", Format::kFloat32, values.sizes());
+  const RoundAtRandomTask task{
+      values.mutable_data_ptr<float>(),
+      values.numel(),
+      format_named(target, {Format::kE4M3, Format::kE5M2, Format::kBFloat16, Format::kFloat16}),
+      call.scalar(scale, "the scale"),
+      call.seeds(seed, 1),
+      call.flag(skip)};
+  run_each(task, ceil_div(task.count, task.kRun), call.stream());
+}
+
 inline void update_scale(const Tensor& amax, const Tensor& scale, double limit, int64_t margin) {
   Call call(amax);
   call.check_input(amax, "amax", Format::kFloat32);

@@ -8,51 +8,84 @@
 namespace te_overlay {
 
 inline BlockFormat block_format(const Call& call, Name element, Name scale, int64_t block,
-                                const OptionalTensor& tensor_amax) {
-  TORCH_CHECK_VALUE(block > 0 && block < int64_t{1} << 31,
-                    "the block size is out of range: ", block);
-  BlockFormat format{format_named(element, {Format::kE4M3, Format::kE5M2, Format::kE2M3,
-                                            Format::kE3M2, Format::kE2M1}),
-                     format_named(scale, {Format::kE8M0, Format::kE4M3, Format::kE5M3}), block};
-  format.tensor_amax = call.scalar(tensor_amax, "the tensor's amax");
-  TORCH_CHECK_VALUE(!tensor_amax || format.scale != Format::kE8M0,
-                    "E8M0 scales take no second scale");
+                                int64_t height, const OptionalTensor& overall, Name overall_is) {
+  for (int64_t side : {block, height}) {
+    TORCH_CHECK_VALUE(side > 0 && side < int64_t{1} << 31,
+                      "the block size is out of range: ", side);
+  }
+  BlockFormat format{
+      format_named(element,
+                   {Format::kE4M3, Format::kE5M2, Format::kE2M3, Format::kE3M2, Format::kE2M1}),
+      format_named(scale, {Format::kE8M0, Format::kE4M3, Format::kE5M3, Format::kFloat32}), block,
+      height};
+  format.overall = call.scalar(overall, "the tensor's own scale");
+  if (overall_is == "amax") {
+    TORCH_CHECK_VALUE(!overall || format.scale == Format::kE4M3 || format.scale == Format::kE5M3,
+                      scale, " scales take no amax as a second scale");
+  } else {
+    TORCH_CHECK_VALUE(overall_is == "multiplier" || overall_is == "divisor",
+                      "a second scale is an amax, a multiplier or a divisor, not ", overall_is);
+    format.overall_is = overall_is == "divisor" ? Overall::kDivisor : Overall::kMultiplier;
+  }
   return format;
 }
 
 inline Rounding rounding_named(Name name, Format scale) {
   if (name == "rceil") return Rounding::kCeil;
-  if (name == "floor") return Rounding::kFloor;
+  if (name == "floor" && scale != Format::kFloat32) return Rounding::kFloor;
   TORCH_CHECK_VALUE(name == "nearest" && scale != Format::kE8M0, "these scales have no rounding '",
                     name, "'");
   return Rounding::kNearest;
 }
 
-inline int64_t rows_in(at::IntArrayRef shape) {
-  return c10::multiply_integers(shape.slice(0, shape.size() - 1));
+// For a tensor of `shape`, blocked along its last axis.
+inline Blocks blocks_of(at::IntArrayRef shape, const BlockFormat& format, Name layout) {
+  const size_t leading = std::max<size_t>(shape.size(), 2) - 2;
+  const Blocks blocks(c10::multiply_integers(shape.slice(0, leading)),
+                      shape.size() > 1 ? shape[leading] : 1, shape.back(), format,
+                      layout_named(layout));
+  TORCH_CHECK_VALUE(!blocks.has_float32_scales || blocks.layout == Layout::kPlain,
+                    "float32 scales have only the plain layout");
+  return blocks;
 }
 
-inline void check_sizes(const Blocks& blocks, const OptionalTensor& codes, const Tensor& scales) {
-  const int64_t scale_bytes = blocks.padded_rows() * blocks.padded_columns;
-  TORCH_CHECK_VALUE(scales.numel() == scale_bytes, blocks.rows, " rows of ", blocks.length,
-                    " elements take ", scale_bytes, " scales, not ", scales.numel());
-  TORCH_CHECK_VALUE(!codes || codes->numel() == blocks.rows * blocks.row_bytes, blocks.rows,
-                    " rows of ", blocks.length, " elements take ", blocks.rows * blocks.row_bytes,
-                    " bytes of codes, not ", codes->numel());
+// Rows of whole blocks follow each other without a gap, and the kernels are fastest on long rows.
+inline bool merge_rows(Blocks& blocks, const BlockFormat& format) {
+  if (blocks.layout != Layout::kPlain || format.height > 1 || !format.is_tuned() ||
+      blocks.length % format.block != 0) {
+    return false;
+  }
+  Blocks row(1, 1, blocks.rows * blocks.length, format, Layout::kPlain);
+  row.codes = blocks.codes, row.scales = blocks.scales, row.seed = blocks.seed;
+  blocks = row;
+  return true;
+}
+
+inline Format scale_storage(const Blocks& blocks) {
+  return blocks.has_float32_scales ? Format::kFloat32 : Format::kNone;
+}
+
+inline void check_sizes(const Blocks& blocks, const Tensor& codes, const Tensor& scales) {
+  const int64_t scale_count = blocks.padded_rows() * blocks.padded_columns;
+  TORCH_CHECK_VALUE(scales.numel() == scale_count, blocks.rows, " rows of ", blocks.length,
+                    " elements take ", scale_count, " scales, not ", scales.numel());
+  TORCH_CHECK_VALUE(codes.numel() == blocks.rows * blocks.row_bytes, blocks.rows, " rows of ",
+                    blocks.length, " elements take ", blocks.rows * blocks.row_bytes,
+                    " bytes of codes, not ", codes.numel());
 }
 
 inline Blocks output_blocks(Call& call, Blocks blocks, const OptionalTensor& codes,
                             const OptionalTensor& scales) {
-  TORCH_CHECK_VALUE(scales || !codes, "codes cannot be written without their scales");
+  TORCH_CHECK_VALUE(scales.has_value() == codes.has_value(), "codes and scales come together");
   if (!scales) return {};
-  check_sizes(blocks, codes, *scales);
-  const auto checked = [&](const Tensor& output, Name name) {
-    call.check_output(output, name, Format::kNone, output.sizes());
+  check_sizes(blocks, *codes, *scales);
+  const auto checked = [&](const Tensor& output, Name name, Format format) {
     TORCH_CHECK_VALUE(output.is_contiguous(), name, " must be contiguous");
+    call.check_output(output, name, format, output.sizes());
     return static_cast<uint8_t*>(output_data(output));
   };
-  blocks.scales = checked(*scales, "the buffer of scales");
-  if (codes) blocks.codes = checked(*codes, "the buffer of codes");
+  blocks.scales = checked(*scales, "the buffer of scales", scale_storage(blocks));
+  blocks.codes = checked(*codes, "the buffer of codes", Format::kNone);
   return blocks;
 }
 
@@ -73,12 +106,13 @@ inline Tensor as_stack(const Tensor& input, bool keep_matrices) {
 inline void quantize_with_tasks(const Quantize& job, const Stack& input, const Blocks& output,
                                 Stream stream) {
   if (!output.scales) return;
-  if (!job.scales_given) {
-    const ChooseScalesTask choose{input, job.format, output, job.skip};
-    run_each(choose, output.rows * output.per_row, stream);
-  }
+  const ChooseScalesTask choose{input, job.format, output, job.skip};
+  run_each(choose, choose.count(), stream);
   const EncodeElementsTask encode{input, job.format, output, job.skip};
-  if (output.codes) run_each(encode, output.rows * encode.fours_per_row(), stream);
+  run_each(encode, output.rows * encode.fours_per_row(), stream);
+  if (output.has_float32_scales) {
+    run_each(StoreScalesTask{job.format, output, job.skip}, choose.count(), stream);
+  }
 }
 
 inline void launch_quantize(Quantize job, Stream stream) {
@@ -103,34 +137,32 @@ inline void mx_quantize(const Tensor& input, Name source, Name element, Name sca
                         const OptionalTensor& scales, const OptionalTensor& codes_t,
                         const OptionalTensor& scales_t, const OptionalTensor& source_scale_inv,
                         const OptionalTensor& tensor_amax, const OptionalTensor& seeds,
-                        const OptionalTensor& skip, bool scales_given) {
+                        const OptionalTensor& skip, int64_t height) {
   Call call(input);
-  Quantize job{{}, block_format(call, element, scale, block, tensor_amax)};
+  Quantize job{{}, block_format(call, element, scale, block, height, tensor_amax, "amax")};
   job.format.rounding = rounding_named(rounding, job.format.scale);
-  job.scales_given = scales_given;
+  if (input.scalar_type() == at::kBFloat16) job.format.largest_factor = as_float(0x7F7F0000);
   job.skip = call.flag(skip);
   call.check_input(input, "the input", tensor_format(source));
-  TORCH_CHECK_VALUE(input.dim() > scales_t.has_value(),
-                    "the input has too few axes: ", input.sizes());
+  const bool has_columns = codes_t || scales_t;
+  TORCH_CHECK_VALUE(input.dim() > has_columns, "the input has too few axes: ", input.sizes());
+  TORCH_CHECK_VALUE(!has_columns || height == 1 || height == block,
+                    "both axes at once need blocks that are one row high, or square");
 
-  const Blocks by_rows(rows_in(input.sizes()), input.size(-1), job.format, layout_named(layout));
-  job.along_rows = output_blocks(call, by_rows, codes, scales);
-  if (codes_t || scales_t) {
-    const Blocks by_columns(rows_in(input.mT().sizes()), input.size(-2), job.format,
-                            by_rows.layout);
-    job.along_columns = output_blocks(call, by_columns, codes_t, scales_t);
+  job.along_rows = output_blocks(call, blocks_of(input.sizes(), job.format, layout), codes, scales);
+  if (has_columns) {
+    at::DimVector turned(input.sizes());
+    std::swap(turned.back(), turned[turned.size() - 2]);
+    job.along_columns =
+        output_blocks(call, blocks_of(turned, job.format, layout), codes_t, scales_t);
   }
   if (seeds) {
-    TORCH_CHECK_VALUE(seeds->scalar_type() == at::kLong && seeds->numel() == 2 &&
-                          seeds->is_contiguous() && seeds->device() == input.device(),
-                      "the seeds must be two int64 values on the input's device");
-    call.check_storage(*seeds, "the tensor of seeds");
-    job.along_rows.seed = static_cast<const uint64_t*>(seeds->const_data_ptr());
+    job.along_rows.seed = call.seeds(*seeds, 2);
     job.along_columns.seed = job.along_rows.seed + 1;
   }
   if (input.numel() == 0 || !(scales || scales_t)) return;
 
-  const Tensor stack = as_stack(call.apart_from_outputs(input), scales_t.has_value());
+  const Tensor stack = as_stack(call.apart_from_outputs(input), has_columns || height > 1);
   job.input = {stack.size(0),
                stack.size(1),
                stack.size(2),
@@ -138,30 +170,42 @@ inline void mx_quantize(const Tensor& input, Name source, Name element, Name sca
                input_matrix(stack),
                stack.stride(0),
                call.scalar(source_scale_inv, "scale_inv")};
+  if (!has_columns && stack.is_contiguous() && merge_rows(job.along_rows, job.format)) {
+    job.input.batches = job.input.rows = job.input.matrix.column_stride = 1;
+    job.input.columns = stack.numel();
+  }
   launch_quantize(job, call.stream());
 }
 
 inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name element, Name scale,
                             int64_t block, Name layout, int64_t length, at::ScalarType dtype,
-                            const OptionalTensor& tensor_amax, bool zero_is_zero) {
+                            const OptionalTensor& overall, bool zero_is_zero, int64_t height,
+                            Name overall_is) {
   Call call(codes);
-  Dequantize job{{}, block_format(call, element, scale, block, tensor_amax), wide_format(dtype)};
+  Dequantize job{{},
+                 block_format(call, element, scale, block, height, overall, overall_is),
+                 wide_format(dtype)};
   job.format.zero_is_zero = zero_is_zero;
-  call.check_input(codes, "the tensor of codes", Format::kNone);
-  call.check_input(scales, "the tensor of scales", Format::kNone);
   TORCH_CHECK_VALUE(codes.dim() > 0, "the codes need an axis");
   TORCH_CHECK_VALUE(is_plausible_size(length), "the length is out of range: ", length);
   at::DimVector shape(codes.sizes());
   shape.back() = length;
-  job.input = Blocks(rows_in(shape), length, job.format, layout_named(layout));
+  job.input = blocks_of(shape, job.format, layout);
+  call.check_input(codes, "the tensor of codes", Format::kNone);
+  call.check_input(scales, "the tensor of scales", scale_storage(job.input));
   check_sizes(job.input, codes, scales);
   const Tensor output = codes.new_empty(shape, dtype);
   if (output.numel() == 0) return output;
 
-  const Tensor dense_codes = codes.contiguous(), dense_scales = scales.contiguous();
+  // A GPU reads up to eight bytes of codes at once.
+  const bool is_aligned = reinterpret_cast<uintptr_t>(codes.const_data_ptr()) % 8 == 0;
+  const Tensor dense_codes =
+      is_aligned ? codes.contiguous() : codes.clone(at::MemoryFormat::Contiguous);
+  const Tensor dense_scales = scales.contiguous();
   job.input.codes = input_bytes(dense_codes);
   job.input.scales = input_bytes(dense_scales);
   job.output = output_data(output);
+  merge_rows(job.input, job.format);
   if (job.format.is_tuned()) {
     run(job, call.stream());
   } else {
@@ -173,7 +217,8 @@ inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name elem
 
 inline Tensor mx_decode_scales(const Tensor& scales, Name scale, bool zero_is_zero) {
   Call call(scales);
-  BlockFormat format = block_format(call, "e4m3", scale, 1, {});
+  BlockFormat format = block_format(call, "e4m3", scale, 1, 1, {}, "amax");
+  TORCH_CHECK_VALUE(format.scale != Format::kFloat32, "float32 scales need no decoding");
   format.zero_is_zero = zero_is_zero;
   call.check_input(scales, "the tensor of scales", format.scale);
   const Tensor dense = scales.contiguous(), output = scales.new_empty(scales.sizes(), at::kFloat);

@@ -15,6 +15,7 @@ static void register_operators(torch::Library& library) {
   library.impl("dequantize", TORCH_FN(dequantize));
   library.impl("copy_bytes", TORCH_FN(copy_bytes));
   library.impl("update_scale", TORCH_FN(update_scale));
+  library.impl("round_at_random", TORCH_FN(round_at_random));
   library.impl("measure", TORCH_FN(measure));
   library.impl("mx_quantize", TORCH_FN(mx_quantize));
   library.impl("mx_dequantize", TORCH_FN(mx_dequantize));

@@ -1,4 +1,4 @@
-// The fused Adam step.
+// The fused Adam step, a few blocks of one row at a time.
 #include "../kernels.h"
 #include "group.h"
 #include "parallel.h"
@@ -6,12 +6,15 @@
 namespace te_overlay {
 namespace {
 
-constexpr int64_t kRun = 1 << 13;
-constexpr int64_t kBatch = 256;    // As floats, these stay in the first-level cache.
+static_assert(kAdamBlock == kGroup);
+
+constexpr int kBatchBlocks = 8;  // As floats, these stay in the first-level cache.
+constexpr int kBatch = kBatchBlocks * kAdamBlock;
 constexpr int kPair = 2 * kLanes;  // Two vectors of floats fill one of 16-bit words.
+constexpr int64_t kBlocksPerRun = 256;
 
 template <class T>
-HOST_DEVICE void load_pair(const T* from, Floats* two) {
+HOST_DEVICE void load_pair(const T* from, float factor, Floats* two) {
   if constexpr (sizeof(T) == 1) {
     widen_halves(embed_in_half<Format::kE4M3>(load_bytes_as_words(from)), two);
   } else {
@@ -20,118 +23,153 @@ HOST_DEVICE void load_pair(const T* from, Floats* two) {
       two[i] = sizeof(T) == 2 ? widen_half(load<HalfWords>(at)) : load<Floats>(at);
     }
   }
+  two[0] *= factor, two[1] *= factor;
 }
-
-// The largest magnitude that was stored: in `words` as float16, or in `floats`.
-struct Largest {
-  Words words = {};
-  Ints floats = {};
-
-  int32_t bits() const {
-    int32_t largest = largest_lane(floats);
-    for (int i = 0; i < kPair; ++i) largest = at_least(int32_t{words[i]}, largest);
-    return largest;
-  }
-};
 
 template <class T>
-HOST_DEVICE void store_pair(T* to, const Floats* two, Words noise, Largest& largest) {
+HOST_DEVICE void store_pair(T* to, Floats low, Floats high, Words noise) {
   if constexpr (sizeof(T) == 4) {
-    for (int i = 0; i < 2; ++i) {
-      store(to + i * kLanes, two[i]);
-      largest.floats = at_least(magnitude_bits(two[i]), largest.floats);
-    }
+    store(to, low), store(to + kLanes, high);
   } else {
-    const Words halves = narrow_to_halves(two[0], two[1]);
-    const Words magnitudes = sizeof(T) == 1 ? round_embedded_e4m3(halves, noise) : halves & 0x7FFF;
-    largest.words = at_least(magnitudes, largest.words);
-    if constexpr (sizeof(T) == 1) store_words_as_bytes(to, e4m3_from_half(magnitudes, halves));
+    const Words halves = narrow_to_halves(low, high);
     if constexpr (sizeof(T) == 2) store(to, halves);
+    if constexpr (sizeof(T) == 1) {
+      store_words_as_bytes(to, e4m3_from_half(round_embedded_e4m3(halves, noise), halves));
+    }
   }
 }
 
-template <class M, class V, class G>
-__attribute__((noinline)) void step_pairs(uint16_t* weight, M* momentum, V* variance,
-                                          const G* gradient, int64_t first, int64_t count,
-                                          uint64_t seed, const AdamScales scales, Largest* amax) {
-  UnsignedLike<Floats> noise;
-  Words word_noise;
-  for (int i = 0; i < kLanes; ++i) noise[i] = first_noise(seed, first + i);
-  for (int i = 0; i < kPair; ++i) word_noise[i] = first_word_noise(seed, first + i);
-  Largest of_weight = amax[kWeight], of_momentum = amax[kMomentum], of_variance = amax[kVariance];
-  for (int64_t start = 0; start < count; start += kBatch) {
-    const int64_t parts = round_up(at_most(count - start, kBatch), kPair) / kLanes;
-    Floats w[kBatch / kLanes], m[kBatch / kLanes], v[kBatch / kLanes], below[kBatch / kLanes];
-    for (int64_t part = 0, at = start; part < parts; part += 2, at += kPair) {
+// One buffer's part of a batch. A ragged end that has no padding of its own gets some here.
+template <class T, bool IsPadded = sizeof(T) != 4>
+class Part {
+ public:
+  T* values;
+  float factors[kBatchBlocks];
+
+  Part(const BlockedBuffer& buffer, int64_t first_block, int64_t first_element, int count)
+      : real_(static_cast<T*>(buffer.data) + (IsPadded ? first_block * kAdamBlock : first_element)),
+        scales_(IsPadded ? buffer.scales + first_block : nullptr),
+        count_(count) {
+    values = real_;
+    if (!IsPadded && count % kAdamBlock) {
+      values = static_cast<T*>(memcpy(padded_, real_, count * sizeof(T)));
+      memset(padded_ + count, 0, (-count & (kAdamBlock - 1)) * sizeof(T));
+    }
+    int32_t codes[kBatchBlocks] = {};
+    for (int i = 0; IsPadded && i < blocks(); ++i) codes[i] = scales_[i];
+    for (int i = 0; i < kBatchBlocks; i += kLanes) {
+      store(factors + i,
+            IsPadded ? AdamScaleRule<T>{}.from_half(load<Ints>(codes + i)) : splat<Floats>(1.0f));
+    }
+  }
+
+  int blocks() const { return ceil_div(count_, kAdamBlock); }
+
+  // Stores new scales, and turns `factors` into those that lead to stored values.
+  HOST_DEVICE void choose_scales(Ints (&largest)[kBatchBlocks]) {
+    if constexpr (IsPadded) {
+      int32_t codes[kBatchBlocks];
+      for (int i = 0; i < kBatchBlocks; i += 4) store(codes + i, largest_of_four(largest + i));
+      for (int i = 0; i < kBatchBlocks; i += kLanes) {
+        const AdamScaleRule<T> scaling;
+        const Ints chosen = scaling.rule.code(load<Ints>(codes + i));
+        store(codes + i, chosen), store(factors + i, scaling.to_half(chosen));
+      }
+      for (int i = 0; i < blocks(); ++i) scales_[i] = codes[i];
+    }
+  }
+
+  void write_back() const {
+    if (values != real_) memcpy(real_, padded_, count_ * sizeof(T));
+  }
+
+ private:
+  T* const real_;
+  uint8_t* const scales_;
+  const int count_;
+  T padded_[IsPadded ? 1 : kBatch];
+};
+
+// Returns the largest magnitudes of the new weights, as float16.
+template <Moments M, class G>
+__attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamSettings s,
+                                           const AdamScales k, int64_t block, int64_t element,
+                                           int count) {
+  using V = VarianceStorage<M>;
+  Part<uint16_t, false> weight({tensor.weight, nullptr}, block, element, count);
+  Part<MomentumStorage<M>> momentum(tensor.momentum, block, element, count);
+  Part<V> variance(tensor.variance, block, element, count);
+  const Part<G> gradient(tensor.gradient, block, element, count);
+  const int blocks = weight.blocks();
+
+  Floats w[kBatch / kLanes], m[kBatch / kLanes], v[kBatch / kLanes], below[kBatch / kLanes];
+  Ints largest_m[kBatchBlocks] = {}, largest_v[kBatchBlocks] = {};
+  for (int b = 0; b < blocks; ++b) {
+    const float to_gradient = gradient.factors[b] * k.gradient;
+    Ints of_m = {}, of_v = {};
+    FOR_EACH_PART(part) {
+      if (part % 2) continue;
+      const int i = b * kParts + part, at = i * kLanes;
       Floats g[2];
-      load_pair(weight + at, w + part), load_pair(momentum + at, m + part);
-      load_pair(variance + at, v + part), load_pair(gradient + at, g);
+      load_pair(weight.values + at, 1.0f, w + i);
+      load_pair(momentum.values + at, momentum.factors[b], m + i);
+      load_pair(variance.values + at, variance.factors[b], v + i);
+      load_pair(gradient.values + at, to_gradient, g);
 #pragma GCC unroll 2
-      for (int i = 0; i < 2; ++i) {
-        below[part + i] = update_moments(m[part + i], v[part + i], w[part + i], g[i], scales);
+      for (int j = i; j < i + 2; ++j) {
+        below[j] = update_moments<M>(m[j], v[j], w[j], g[j - i], s, k);
+        of_m = at_least(magnitude_bits(m[j]), of_m), of_v = at_least(magnitude_bits(v[j]), of_v);
       }
     }
-    for (int64_t i = 0; i < parts; ++i, noise += kLanes * kNoiseStep) {
-      w[i] = updated_weight(w[i], m[i] / below[i], noise, scales);
-      if constexpr (sizeof(M) == 1) v[i] = low_bit_variance(v[i], noise, scales);
-    }
-    for (int64_t part = 0, at = start; part < parts; part += 2, at += kPair) {
-      store_pair(weight + at, w + part, word_noise, of_weight);
-      store_pair(momentum + at, m + part, word_noise, of_momentum);
-      store_pair(variance + at, v + part, word_noise, of_variance);
-      word_noise += static_cast<uint16_t>(kPair * kWordNoiseStep);
+    largest_m[b] = of_m, largest_v[b] = of_v;
+  }
+  momentum.choose_scales(largest_m), variance.choose_scales(largest_v);
+
+  UnsignedLike<Floats> noise;
+  for (int i = 0; i < kLanes; ++i) noise[i] = first_noise(0, i);
+  noise += first_noise(tensor.seed, block * kAdamBlock);
+  for (int i = 0; i < blocks * kParts; ++i, noise += kLanes * kNoiseStep) {
+    w[i] = updated_weight(w[i], m[i] / below[i], noise, s, k);
+    if constexpr (M != Moments::kFloat32) {
+      v[i] = low_bit_variance<V>(v[i] * variance.factors[i / kParts], noise);
     }
   }
-  amax[kWeight] = of_weight, amax[kMomentum] = of_momentum, amax[kVariance] = of_variance;
+
+  Words word_noise, largest = {};
+  for (int i = 0; i < kPair; ++i) word_noise[i] = first_word_noise(0, i);
+  word_noise += first_word_noise(tensor.seed, block * kAdamBlock);
+  for (int i = 0, at = 0; i < blocks * kParts; i += 2, at += kPair) {
+    const float factor = M == Moments::kFloat32 ? 1.0f : momentum.factors[i / kParts];
+    store_pair(weight.values + at, w[i], w[i + 1], Words{});
+    store_pair(momentum.values + at, m[i] * factor, m[i + 1] * factor, word_noise);
+    store_pair(variance.values + at, v[i], v[i + 1], Words{});
+    word_noise += static_cast<uint16_t>(kPair * kWordNoiseStep);
+  }
+  weight.write_back(), momentum.write_back(), variance.write_back();
+  for (int i = count; i % kPair; ++i)
+    weight.values[i] = 0;  // The padding may not have stayed zero.
+  for (int at = 0; at < count; at += kPair) {
+    largest = at_least(load<Words>(weight.values + at) & 0x7FFF, largest);
+  }
+  return largest;
 }
 
-// The end of a tensor, completed with zeros.
-template <class T>
-struct Tail {
-  Tail(T* real, int64_t count) : real(real), count(count) {
-    memcpy(padded, real, count * sizeof(T));
+template <Moments M, class G>
+void step_blocks(const Adam& job, int index, int64_t begin, int64_t end) {
+  const AdamTensor& tensor = job.tensors[index];
+  const int64_t per_row = tensor.blocks_per_row.value();
+  Words largest = {};
+  for (int64_t block = begin, blocks; block < end; block += blocks) {
+    const int64_t row = tensor.blocks_per_row.quotient(block), first = block - row * per_row;
+    blocks = at_most(at_most(end - block, per_row - first), kBatchBlocks);
+    const int count = at_most(tensor.columns - first * kAdamBlock, blocks * kAdamBlock);
+    largest = at_least(step_batch<M, G>(tensor, job.settings, job.scales[index], block,
+                                        row * tensor.columns + first * kAdamBlock, count),
+                       largest);
   }
-
-  // Measures again, because the padding may not have stayed zero.
-  int32_t write_back() const {
-    memcpy(real, padded, count * sizeof(T));
-    int32_t largest = 0;
-    for (int i = 0; i < count; ++i) {
-      const int32_t magnitude = padded[i] & ((1u << (8 * sizeof(T) - 1)) - 1);
-      largest =
-          at_least(sizeof(T) == 1 ? embed_in_half<Format::kE4M3>(magnitude) : magnitude, largest);
-    }
-    return largest;
-  }
-
-  T* real;
-  int64_t count;
-  T padded[kPair] = {};
-};
-
-template <bool LowBit, Format Gradient>
-void step_range(const AdamTensor& tensor, const AdamScales& scales, int64_t begin, int64_t end) {
-  auto* weight = static_cast<uint16_t*>(tensor.parts[kWeight].data);
-  auto* momentum = static_cast<Storage<kMomentumFormat<LowBit>>*>(tensor.parts[kMomentum].data);
-  auto* variance = static_cast<Storage<kVarianceFormat<LowBit>>*>(tensor.parts[kVariance].data);
-  auto* gradient = static_cast<Storage<Gradient>*>(tensor.gradient.data);
-  const int64_t left = (end - begin) % kPair, last = end - left;
-
-  Largest amax[kAdamParts], unused[kAdamParts];
-  step_pairs(weight + begin, momentum + begin, variance + begin, gradient + begin, begin,
-             last - begin, tensor.seed, scales, amax);
-  Tail w(weight + last, left);
-  Tail m(momentum + last, left);
-  Tail v(variance + last, left);
-  const Tail g(gradient + last, left);
-  step_pairs(w.padded, m.padded, v.padded, g.padded, last, left, tensor.seed, scales, unused);
-
-  const int32_t of_tail[] = {w.write_back(), m.write_back(), v.write_back()};
-  for (int part = 0; part < kAdamParts; ++part) {
-    const int32_t bits = at_least(amax[part].bits(), of_tail[part]);
-    raise_to(tensor.parts[part].amax,
-             real_amax(bits, LowBit || part == kWeight, scales.to_real[part]));
-  }
+  int32_t bits = 0;
+  for (int i = 0; i < kPair; ++i) bits = at_least(int32_t{largest[i]}, bits);
+  raise_to(tensor.amax, real_amax(bits, job.scales[index]));
 }
 
 }  // namespace
@@ -139,16 +177,16 @@ void step_range(const AdamTensor& tensor, const AdamScales& scales, int64_t begi
 void run(const Adam& job, Stream) {
   int64_t first_run[Adam::kMaxTensors + 1] = {};
   for (int i = 0; i < job.count; ++i) {
-    first_run[i + 1] = first_run[i] + ceil_div(job.tensors[i].count, kRun);
+    first_run[i + 1] = first_run[i] + ceil_div(job.tensors[i].blocks(), kBlocksPerRun);
   }
-  parallel_for(first_run[job.count], 2 * kRun, [&](int64_t begin, int64_t end) {
+  constexpr int64_t kCost = 2 * kBlocksPerRun * kAdamBlock;
+  parallel_for(first_run[job.count], kCost, [&](int64_t begin, int64_t end) {
     for (int i = 0; i < job.count; ++i) {
-      const int64_t from = at_least(begin - first_run[i], 0) * kRun;
-      const int64_t to = at_most((end - first_run[i]) * kRun, job.tensors[i].count);
+      const int64_t from = at_least(begin - first_run[i], 0) * kBlocksPerRun;
+      const int64_t to = at_most((end - first_run[i]) * kBlocksPerRun, job.tensors[i].blocks());
       if (from >= to) continue;
-      with_adam_formats(job, [&](auto low_bit, auto gradient) {
-        step_range<decltype(low_bit)::value, decltype(gradient)::value>(job.tensors[i],
-                                                                        job.scales[i], from, to);
+      with_adam_formats(job, [&](auto moments, auto gradient) {
+        step_blocks<decltype(moments)::value, Storage<decltype(gradient)::value>>(job, i, from, to);
       });
     }
   });

@@ -61,9 +61,9 @@ void run(const Dequantize& job, Stream) {
       const int rows = at_most(input.rows - top, height);
       const int columns = at_most(input.length - left, width);
       const int blocks = ceil_div(columns, job.format.block);
-      for_each_scale<kMaxBlocks>(
+      for_each_scale<kMaxBlocks, false>(
           input, top, left >> shift, rows, blocks,
-          [&](int i, int j, uint8_t scale) { scales[i * blocks + j] = scale; });
+          [&](int i, int j, int32_t scale) { scales[i * blocks + j] = scale; });
       for (int i = 0; i < rows * blocks; i += kLanes) {
         store(factors + i, rule.value(load<Ints>(scales + i)));
       }

@@ -1,5 +1,7 @@
 // MX quantization. A patch of the input is widened to float32 once, into the first-level cache,
 // and either axis is quantized from there.
+#include <algorithm>
+
 #include "../kernels.h"
 #include "byte_tile.h"
 #include "packed_rows.h"
@@ -84,7 +86,7 @@ HOST_DEVICE void encode_run(uint8_t* codes, const float* values, int count, Fact
 template <int Block>
 void measure_blocks(int32_t* amax, const float* values, int count) {
   for (int first = 0; first < count; first += 4) {
-    Bytes four[4];
+    Ints four[4];
 #pragma GCC unroll 4
     for (int block = 0; block < 4; ++block) {
       const float* from = values + at_most(first + block, count - 1) * Block;
@@ -92,11 +94,9 @@ void measure_blocks(int32_t* amax, const float* values, int count) {
       for (int i = kLanes; i < Block; i += kLanes) {
         largest = at_least(magnitude_bits(load<Floats>(from + i)), largest);
       }
-      four[block] = Bytes(larger_half(largest));
+      four[block] = largest;
     }
-    transpose<4, 4>(four);
-    store(amax + first, at_least(at_least(FourInts(four[0]), FourInts(four[1])),
-                                 at_least(FourInts(four[2]), FourInts(four[3]))));
+    store(amax + first, largest_of_four(four));
   }
 }
 
@@ -106,30 +106,29 @@ class Quantizer {
   explicit Quantizer(const Quantize& job)
       : job_(job), rule_(job.format), block_(job.format.block), shift_(__builtin_ctz(block_)) {}
 
-  // Without a column-wise output, a piece is one patch, as wide as possible.
+  // For blocks along rows alone, a piece is one patch, as wide as possible.
   void quantize_strip(int64_t batch, int64_t top, int64_t left, int rows, int width) {
     load_patch(batch, top, left, rows, width);
-    along_rows();
+    along_rows(nullptr);
   }
 
-  // With one, a piece is a tile, and each of its patches is one block high.
+  // Otherwise a piece is a tile, and each of its patches is one block high.
   void quantize_tile(int64_t batch, int64_t top, int64_t left) {
     const Blocks& output = job_.along_columns;
     const int blocks = ceil_div(at_most(job_.input.rows - top, kTile), block_);
     const int columns = at_most(job_.input.columns - left, kTile);
     const int64_t first_row = batch * job_.input.columns + left;
-    const auto each_scale = [&](auto visit) {
-      for_each_scale<kTile / kMinBlock>(output, first_row, top >> shift_, columns, blocks, visit);
-    };
     int32_t scales[kTile / kMinBlock][kTile] = {};
-    if (job_.scales_given) each_scale([&](int i, int j, uint8_t scale) { scales[j][i] = scale; });
     for (int block = 0; block < blocks; ++block) {
       load_patch(batch, top + block * block_, left, block_, kTile);
-      if (job_.along_rows.scales) along_rows();
-      along_columns(scales[block], block * block_, first_row);
+      measure_columns(scales[block]);
+      if (job_.along_rows.scales) along_rows(job_.format.height > 1 ? scales[block] : nullptr);
+      if (output.scales) along_columns(scales[block], block * block_, first_row);
     }
-    each_scale([&](int i, int j, uint8_t& scale) { scale = scales[j][i]; });
-    if (!output.codes) return;
+    if (!output.scales) return;
+    for_each_scale<kTile / kMinBlock, true>(
+        output, first_row, top >> shift_, columns, blocks,
+        [&](int i, int j, auto& scale) { scale = scales[j][i]; });
     with_constant<8, 6, 4>(minifloat(job_.format.element).bits(), [&](auto bits) {
       const int length = blocks * block_;
       tile_.for_each_column(length, columns, [&](int column, const uint8_t* codes) {
@@ -148,36 +147,33 @@ class Quantizer {
                        [&](auto source) { patch_.widen<decltype(source)::value>(job_.input); });
   }
 
-  // `scales` comes in holding amaxes, unless the scales were given.
+  // `scales` comes in holding amaxes.
   void choose_factors(int32_t* scales, int count) {
+    const ScaleRule rule = rule_;  // A copy, which the stores cannot alias.
     for (int i = 0; i < count; i += kLanes) {
-      const Ints found = load<Ints>(scales + i);
-      const Ints codes = job_.scales_given ? found : rule_.code(found);
-      store(scales + i, codes);
-      store(factors_ + i, rule_.factor(codes));
+      const Ints codes = rule.code(load<Ints>(scales + i));
+      store(scales + i, rule.stored(codes));
+      store(factors_ + i, rule.factor(codes));
     }
   }
 
-  void along_rows() {
+  // `of_squares` has, for each column, the amax of its square.
+  void along_rows(const int32_t* of_squares) {
     const Blocks& output = job_.along_rows;
     const int per_row = patch_.width >> shift_, count = patch_.rows * per_row;
     const int used = ceil_div(patch_.columns, block_);
     const int64_t first_row = patch_.batch * job_.input.rows + patch_.top;
-    const auto each_scale = [&](auto visit) {
-      for_each_scale<kMaxBlocks>(output, first_row, patch_.left >> shift_, patch_.rows, used,
-                                 visit);
-    };
     int32_t scales[kMaxBlocks];
-    if (job_.scales_given) {
-      memset(scales, 0, sizeof scales);
-      each_scale([&](int i, int j, uint8_t scale) { scales[i * per_row + j] = scale; });
+    if (of_squares) {
+      for (int i = 0; i < count; ++i) scales[i] = of_squares[(i << shift_) % kTile];
     } else {
       with_constant<16, 32, 64, 128>(
           block_, [&](auto block) { measure_blocks<block>(scales, patch_.values, count); });
     }
     choose_factors(scales, count);
-    each_scale([&, per_row](int i, int j, uint8_t& scale) { scale = scales[i * per_row + j]; });
-    if (!output.codes) return;
+    for_each_scale<kMaxBlocks, true>(
+        output, first_row, patch_.left >> shift_, patch_.rows, used,
+        [&, per_row](int i, int j, auto& scale) { scale = scales[i * per_row + j]; });
     with_element_format(job_.format.element, [&](auto element) {
       encode_rows<decltype(element)::value>(first_row, used * block_);
     });
@@ -202,9 +198,8 @@ class Quantizer {
     }
   }
 
-  void along_columns(int32_t* scales, int row_in_tile, int64_t first_row) {
-    memset(patch_.values + patch_.rows * kTile, 0, (block_ - patch_.rows) * sizeof(float[kTile]));
-    for (int column = 0; column < patch_.columns && !job_.scales_given; column += kGroup) {
+  void measure_columns(int32_t* amax) {
+    for (int column = 0; column < patch_.columns; column += kGroup) {
       Ints largest[kParts] = {};
       for (int row = 0; row < patch_.rows; ++row) {
         const float* from = patch_.values + row * kTile + column;
@@ -213,10 +208,16 @@ class Quantizer {
               at_least(magnitude_bits(load<Floats>(from + part * kLanes)), largest[part]);
         }
       }
-      FOR_EACH_PART(part) store(scales + column + part * kLanes, largest[part]);
+      FOR_EACH_PART(part) store(amax + column + part * kLanes, largest[part]);
     }
+    for (int first = 0; job_.format.height > 1 && first < kTile; first += block_) {
+      std::fill_n(amax + first, block_, *std::max_element(amax + first, amax + first + block_));
+    }
+  }
+
+  void along_columns(int32_t* scales, int row_in_tile, int64_t first_row) {
+    memset(patch_.values + patch_.rows * kTile, 0, (block_ - patch_.rows) * sizeof(float[kTile]));
     choose_factors(scales, kTile);
-    if (!job_.along_columns.codes) return;
     with_element_format(job_.format.element, [&](auto element) {
       encode_columns<decltype(element)::value>(row_in_tile, first_row);
     });
@@ -249,7 +250,7 @@ class Quantizer {
 void run(const Quantize& job, Stream) {
   if (is_set(job.skip)) return;
   const Stack& input = job.input;
-  const bool tiled = job.along_columns.scales != nullptr;
+  const bool tiled = job.along_columns.scales || job.format.height > 1;
   const int64_t padded = round_up(input.columns, at_least(job.format.block, kGroup));
   const int width = tiled ? kTile : at_most(padded, kPatchElements);
   const int height = tiled ? kTile : kPatchElements / width;

@@ -34,17 +34,24 @@ inline void unpack_row(uint8_t* codes, const uint8_t* from, int64_t count) {
 }
 
 // Calls visit(i, j, scale) for a rectangle of scales, at the same cost in every layout.
-template <int MaxColumns, class Visit>
-HOST_DEVICE void for_each_scale(const Blocks& blocks, int64_t top, int64_t left, int rows,
+template <int MaxColumns, bool Writes, class Visit>
+HOST_DEVICE void for_each_scale(const Blocks blocks, int64_t top, int64_t left, int rows,
                                 int columns, Visit visit) {
-  int64_t offsets[MaxColumns];
-  with_constant<Layout::kPlain, Layout::kNvidia, Layout::kGfx950>(blocks.layout, [&](auto layout) {
+  const auto walk = [&](auto layout, auto* scales) {
+    int64_t offsets[MaxColumns];
     for (int j = 0; j < columns; ++j) offsets[j] = column_offset(layout, left + j);
     for (int i = 0; i < rows; ++i) {
-      uint8_t* row = blocks.scales + row_offset(layout, top + i, blocks.padded_columns);
+      if (Writes && !blocks.writes_scales(top + i)) continue;
+      auto* row = scales + row_offset(layout, blocks.scale_row(top + i), blocks.padded_columns);
       for (int j = 0; j < columns; ++j) visit(i, j, row[offsets[j]]);
     }
-  });
+  };
+  if (blocks.has_float32_scales) {
+    return walk(std::integral_constant<Layout, Layout::kPlain>{},
+                reinterpret_cast<int32_t*>(blocks.scales));
+  }
+  with_constant<Layout::kPlain, Layout::kNvidia, Layout::kGfx950>(
+      blocks.layout, [&](auto layout) { walk(layout, blocks.scales); });
 }
 
 }  // namespace te_overlay

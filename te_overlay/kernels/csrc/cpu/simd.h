@@ -223,6 +223,16 @@ HOST_DEVICE void transpose(Bytes (&vectors)[Count]) {
   }
 }
 
+// The largest lane of each of four vectors.
+HOST_DEVICE FourInts largest_of_four(const Ints* vectors) {
+  Bytes four[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) four[i] = Bytes(larger_half(vectors[i]));
+  transpose<4, 4>(four);
+  return at_least(at_least(FourInts(four[0]), FourInts(four[1])),
+                  at_least(FourInts(four[2]), FourInts(four[3])));
+}
+
 inline int32_t largest_lane(Ints lanes) {
   int32_t largest = lanes[0];
   for (int i = 1; i < kLanes; ++i) largest = at_least(lanes[i], largest);

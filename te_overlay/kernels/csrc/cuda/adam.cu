@@ -5,83 +5,134 @@
 namespace te_overlay {
 namespace {
 
-constexpr int64_t kElementsPerBlock = 4 * kThreads * kChunk;
+constexpr int64_t kBlocksPerSpan = 512;
 
-template <Format F>
-__device__ __forceinline__ Chunk<Storage<F>> load(const ScaledBuffer& buffer, int64_t at,
-                                                  int count) {
-  return Chunk<Storage<F>>::load(static_cast<Storage<F>*>(buffer.data) + at, 1, count);
+// Where a thread's elements lie.
+struct Place {
+  int64_t block, element, padded_element;
+  int count, padded_count;
+};
+
+// A thread's part of one buffer of T.
+template <class T, int Count>
+class Part {
+ public:
+  static constexpr bool kHasScales = sizeof(T) != 4;
+
+  __device__ __forceinline__ Part(const BlockedBuffer& buffer, const Place& place)
+      : at_(static_cast<T*>(buffer.data) + (kHasScales ? place.padded_element : place.element)),
+        scale_(kHasScales && place.padded_count > 0 ? buffer.scales + place.block : nullptr),
+        count_(kHasScales ? place.padded_count : place.count),
+        stored_(Chunk<T, Count>::load(at_, 1, count_)),
+        code_(scale_ ? *scale_ : 0) {}
+
+  __device__ __forceinline__ Values<Count> real_values(float multiplier = 1.0f) const {
+    const float factor = (kHasScales ? AdamScaleRule<T>{}.from_half(code_) : 1.0f) * multiplier;
+    Values<Count> values;
+    UNROLLED for (int i = 0; i < Count; ++i) {
+      const int32_t bits = stored_.get(i);
+      values.at[i] = factor * (sizeof(T) == 4   ? as_float(bits)
+                               : sizeof(T) == 2 ? widen_half(bits)
+                                                : widen_half(embed_in_half<Format::kE4M3>(bits)));
+    }
+    return values;
+  }
+
+  // Stores the block's new scale, and applies it. Every thread of a warp must call this.
+  __device__ __forceinline__ void scale(Values<Count>& values) const {
+    if constexpr (kHasScales) {
+      constexpr int kThreadsPerBlock = kAdamBlock / Count;
+      const AdamScaleRule<T> scaling;
+      int32_t amax = 0;
+      UNROLLED for (float value : values.at) amax = at_least(magnitude_bits(value), amax);
+      const int32_t code = scaling.rule.code(largest_among(amax, kThreadsPerBlock));
+      __syncwarp();  // The others have read the old scale.
+      if (scale_ && threadIdx.x % kThreadsPerBlock == 0) *scale_ = code;
+      UNROLLED for (float& value : values.at) value *= scaling.to_half(code);
+    }
+  }
+
+  template <class NoiseAt>
+  __device__ __forceinline__ void store(const Values<Count>& values, NoiseAt noise_at) const {
+    Chunk<T, Count> chunk = {};
+    UNROLLED for (int i = 0; i < Count; ++i) {
+      const int32_t half = __half_as_ushort(__float2half_rn(values.at[i]));
+      chunk.set(i, sizeof(T) == 4   ? as_int(values.at[i])
+                   : sizeof(T) == 2 ? half
+                                    : e4m3_from_half(round_embedded_e4m3(half, noise_at(i)), half));
+    }
+    chunk.store(at_, 1, count_);
+  }
+
+ private:
+  T* const at_;
+  uint8_t* const scale_;
+  const int count_;
+  const Chunk<T, Count> stored_;
+  const int32_t code_;
+};
+
+// Returns the largest magnitude of the new weights, as float16.
+template <Moments M, class G, int Count>
+__device__ __forceinline__ int32_t step_at(const Place& place, const AdamTensor& tensor,
+                                           const AdamSettings& s, const AdamScales& k) {
+  using V = VarianceStorage<M>;
+  uint16_t* weights = tensor.weight + place.element;
+  const auto stored_weights = Chunk<uint16_t, Count>::load(weights, 1, place.count);
+  const Part<MomentumStorage<M>, Count> momentum(tensor.momentum, place);
+  const Part<V, Count> variance(tensor.variance, place);
+  const Values<Count> g = Part<G, Count>(tensor.gradient, place).real_values(k.gradient);
+  Values<Count> w = decode_chunk<Format::kFloat16>(stored_weights);
+  Values<Count> m = momentum.real_values(), v = variance.real_values();
+
+  const auto noise = [&](int i) { return first_noise(tensor.seed, place.padded_element + i); };
+  UNROLLED for (int i = 0; i < Count; ++i) {
+    const float denominator = update_moments<M>(m.at[i], v.at[i], w.at[i], g.at[i], s, k);
+    w.at[i] = updated_weight(w.at[i], m.at[i] / denominator, noise(i), s, k);
+  }
+  momentum.scale(m), variance.scale(v);
+  if constexpr (M != Moments::kFloat32) {
+    UNROLLED for (int i = 0; i < Count; ++i) v.at[i] = low_bit_variance<V>(v.at[i], noise(i));
+  }
+  momentum.store(
+      m, [&](int i) -> int32_t { return first_word_noise(tensor.seed, place.padded_element + i); });
+  variance.store(v, [](int) { return 0; });
+
+  const auto halves = encode_chunk<Format::kFloat16>(w);
+  halves.store(weights, 1, place.count);
+  int32_t largest = 0;
+  UNROLLED for (int i = 0; i < Count; ++i) {
+    if (i < place.count) largest = at_least(halves.get(i) & 0x7FFF, largest);
+  }
+  return largest;
 }
 
-template <class T>
-__device__ __forceinline__ float widen(const Chunk<T>& chunk, int i) {
-  const int32_t stored = chunk.get(i);
-  if constexpr (sizeof(T) == 4) return as_float(stored);
-  return widen_half(sizeof(T) == 1 ? embed_in_half<Format::kE4M3>(stored) : stored);
-}
-
-// Returns the stored magnitude: as float16, unless the chunk holds float32.
-template <class T>
-__device__ __forceinline__ int32_t narrow(Chunk<T>& chunk, int i, float value, uint16_t noise) {
-  if constexpr (sizeof(T) == 4) return chunk.set(i, as_int(value)), magnitude_bits(value);
-  const int32_t half = __half_as_ushort(__float2half_rn(value));
-  if constexpr (sizeof(T) == 2) return chunk.set(i, half), half & 0x7FFF;
-  const int32_t magnitude = round_embedded_e4m3<int32_t>(half, noise);
-  return chunk.set(i, e4m3_from_half(magnitude, half)), magnitude;
-}
-
-template <class T>
-__device__ __forceinline__ void store(const Chunk<T>& chunk, const ScaledBuffer& buffer, int64_t at,
-                                      int count) {
-  chunk.store(static_cast<T*>(buffer.data) + at, 1, count);
-}
-
-template <bool LowBit, Format Gradient>
+template <Moments M, class G>
 __device__ __forceinline__ void step_span(const Adam& job, int index, int64_t begin) {
+  constexpr int kCount = kPerAccess<uint16_t, MomentumStorage<M>>, kTeam = kAdamBlock / kCount;
   const AdamTensor& tensor = job.tensors[index];
   const AdamScales scales = job.scales[index];
-  const int64_t end = at_most(begin + kElementsPerBlock, tensor.count);
-  int32_t amax[kAdamParts] = {};
-  for (int64_t at = begin + threadIdx.x * kChunk; at < end; at += kThreads * kChunk) {
-    const int count = at_most(end - at, kChunk);
-    const auto weights = load<Format::kFloat16>(tensor.parts[kWeight], at, count);
-    const auto momenta = load<kMomentumFormat<LowBit>>(tensor.parts[kMomentum], at, count);
-    const auto variances = load<kVarianceFormat<LowBit>>(tensor.parts[kVariance], at, count);
-    const auto gradients = load<Gradient>(tensor.gradient, at, count);
-    Chunk<uint16_t> new_weights = {};
-    Chunk<Storage<kMomentumFormat<LowBit>>> new_momenta = {};
-    Chunk<Storage<kVarianceFormat<LowBit>>> new_variances = {};
-    UNROLLED for (int i = 0; i < kChunk; ++i) {
-      float w = widen(weights, i), m = widen(momenta, i), v = widen(variances, i);
-      const uint32_t wide_noise = first_noise(tensor.seed, at + i);
-      const float denominator = update_moments(m, v, w, widen(gradients, i), scales);
-      w = updated_weight(w, m / denominator, wide_noise, scales);
-      if constexpr (LowBit) v = low_bit_variance(v, wide_noise, scales);
-      const uint16_t noise = first_word_noise(tensor.seed, at + i);
-      const int32_t stored[] = {narrow(new_weights, i, w, noise), narrow(new_momenta, i, m, noise),
-                                narrow(new_variances, i, v, noise)};
-      UNROLLED for (int part = 0; part < kAdamParts; ++part) {
-        if (i < count) amax[part] = at_least(stored[part], amax[part]);
-      }
-    }
-    store(new_weights, tensor.parts[kWeight], at, count);
-    store(new_momenta, tensor.parts[kMomentum], at, count);
-    store(new_variances, tensor.parts[kVariance], at, count);
+  const int64_t end = at_most(begin + kBlocksPerSpan, tensor.blocks());
+  const int within = threadIdx.x % kTeam * kCount;
+  int32_t largest = 0;
+  for (int64_t first = begin; first < end; first += kThreads / kTeam) {
+    const int64_t block = first + threadIdx.x / kTeam, row = tensor.blocks_per_row.quotient(block);
+    const int64_t column = (block - row * tensor.blocks_per_row.value()) * kAdamBlock + within;
+    const int padded_count = block < end ? kCount : 0;
+    const Place place{block, row * tensor.columns + column, block * kAdamBlock + within,
+                      static_cast<int>(at_most(tensor.columns - column, padded_count)),
+                      padded_count};
+    largest = at_least(step_at<M, G, kCount>(place, tensor, job.settings, scales), largest);
   }
-  UNROLLED for (int part = 0; part < kAdamParts; ++part) {
-    raise_to(tensor.parts[part].amax,
-             real_amax(amax[part], LowBit || part == kWeight, scales.to_real[part]));
-  }
+  raise_to(tensor.amax, real_amax(largest, scales));
 }
 
-template <bool LowBit, Format Gradient>
+template <Moments M, class G>
 __global__ void __launch_bounds__(kThreads, 2) step(const __grid_constant__ Adam job) {
   int64_t span = blockIdx.x;
   for (int index = 0; index < job.count; ++index) {
-    const int64_t spans = ceil_div(job.tensors[index].count, kElementsPerBlock);
-    for (; span < spans; span += gridDim.x) {
-      step_span<LowBit, Gradient>(job, index, span * kElementsPerBlock);
-    }
+    const int64_t spans = ceil_div(job.tensors[index].blocks(), kBlocksPerSpan);
+    for (; span < spans; span += gridDim.x) step_span<M, G>(job, index, span * kBlocksPerSpan);
     span -= spans;
   }
 }
@@ -90,10 +141,10 @@ __global__ void __launch_bounds__(kThreads, 2) step(const __grid_constant__ Adam
 
 void run(const Adam& job, Stream stream) {
   int64_t spans = 0;
-  for (int i = 0; i < job.count; ++i) spans += ceil_div(job.tensors[i].count, kElementsPerBlock);
+  for (int i = 0; i < job.count; ++i) spans += ceil_div(job.tensors[i].blocks(), kBlocksPerSpan);
   if (spans == 0) return;
-  with_adam_formats(job, [&](auto low_bit, auto gradient) {
-    launch(step<decltype(low_bit)::value, decltype(gradient)::value>, spans, job, stream);
+  with_adam_formats(job, [&](auto moments, auto gradient) {
+    launch(step<decltype(moments)::value, Storage<decltype(gradient)::value>>, spans, job, stream);
   });
 }
 

@@ -1,4 +1,4 @@
-// Sixteen elements in one thread's registers. Indices are all constants, or they would spill.
+// A few elements in one thread's registers. Indices are all constants, or they would spill.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -9,10 +9,15 @@
 #include "../codec.h"
 
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 namespace te_overlay {
 
 constexpr int kChunk = 16;
+
+// The elements that fill 16 bytes of the wider type. With more, each store would half-fill sectors.
+template <class In, class Out>
+constexpr int kPerAccess = 16 / (sizeof(In) > sizeof(Out) ? sizeof(In) : sizeof(Out));
 
 __device__ __forceinline__ bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
@@ -51,6 +56,22 @@ struct Chunk {
     return chunk;
   }
 
+  // Chunks that are `step` elements apart. In the usual case, all their loads are in flight at
+  // once.
+  template <int Loads>
+  static __device__ __forceinline__ void load(Chunk (&chunks)[Loads], int step, const T* from,
+                                              int64_t stride, int64_t count) {
+    using Access =
+        std::conditional_t<kWords == 1, uint32_t, std::conditional_t<kWords == 2, uint2, uint4>>;
+    if (stride == 1 && count >= (Loads - 1) * step + Count && is_aligned(from, sizeof(Access))) {
+      UNROLLED for (int i = 0; i < Loads; ++i) chunks[i].template copy_in<Access>(from + i * step);
+    } else {
+      UNROLLED for (int i = 0; i < Loads; ++i) {
+        chunks[i] = load(from + i * step * stride, stride, count - i * step);
+      }
+    }
+  }
+
   // To global memory.
   __device__ __forceinline__ void store(T* to, int64_t stride, int64_t count) const {
     const bool whole = stride == 1 && count >= Count;
@@ -61,7 +82,7 @@ struct Chunk {
         __stwb(reinterpret_cast<uint4*>(to) + i, uint4{four[0], four[1], four[2], four[3]});
       }
     } else if (whole && kWords == 2 && is_aligned(to, 8)) {
-      copy_out<uint2>(to);
+      __stwb(reinterpret_cast<uint2*>(to), uint2{words[0], words[kWords - 1]});
     } else if (whole && is_aligned(to, 4)) {
       copy_out<uint32_t>(to);
     } else {
@@ -94,9 +115,18 @@ struct Chunk {
 
 using ByteChunk = Chunk<uint8_t>;
 
+template <int Count = kChunk>
 struct Values {
-  float at[kChunk];
+  float at[Count];
 };
+
+// Moves each item one place down, so that a loop need not be unrolled to reach them all.
+template <class T, int Count>
+__device__ __forceinline__ T take_first(T (&items)[Count]) {
+  const T first = items[0];
+  UNROLLED for (int i = 1; i < Count; ++i) items[i - 1] = items[i];
+  return items[Count - 1] = first;
+}
 
 // Ada brought FP8 conversion instructions. Before it, CUDA's stand-in is slower than our codec.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
@@ -113,10 +143,10 @@ __device__ __forceinline__ float widen_half(uint16_t bits) {
 }
 
 // Formats of 8 bits and fewer come one code to a byte.
-template <Format Source>
-__device__ __forceinline__ Values decode_chunk(const Chunk<Storage<Source>>& chunk) {
-  Values values;
-  UNROLLED for (int i = 0; i < kChunk; ++i) {
+template <Format Source, int Count>
+__device__ __forceinline__ Values<Count> decode_chunk(const Chunk<Storage<Source>, Count>& chunk) {
+  Values<Count> values;
+  UNROLLED for (int i = 0; i < Count; ++i) {
     const int32_t code = chunk.get(i);
     if constexpr (Source == Format::kFloat32 || Source == Format::kBFloat16) {
       values.at[i] = decode<Source>(code);
@@ -135,10 +165,10 @@ __device__ __forceinline__ Values decode_chunk(const Chunk<Storage<Source>>& chu
   return values;
 }
 
-template <Format Target>
-__device__ __forceinline__ Chunk<Storage<Target>> encode_chunk(const Values& values) {
-  Chunk<Storage<Target>> chunk = {};
-  UNROLLED for (int i = 0; i < kChunk; i += 2) {
+template <Format Target, int Count>
+__device__ __forceinline__ Chunk<Storage<Target>, Count> encode_chunk(const Values<Count>& values) {
+  Chunk<Storage<Target>, Count> chunk = {};
+  UNROLLED for (int i = 0; i < Count; i += 2) {
     const float2 pair = make_float2(values.at[i], values.at[i + 1]);
     if constexpr (is_fp8(Target) && kHardwareFp8) {
       chunk.set(i, __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, kInterpretation<Target>));

@@ -39,9 +39,10 @@ __device__ __forceinline__ int64_t thread_in_grid() {
 
 __device__ __forceinline__ int64_t threads_in_grid() { return int64_t{gridDim.x} * kThreads; }
 
-// The largest value among each `lanes` neighbouring threads; a power of two, up to a warp.
-__device__ __forceinline__ int32_t largest_among(int32_t value, int lanes) {
-  for (int distance = 1; distance < lanes; distance *= 2) {
+// The largest value of those that lie `stride` apart among each `lanes` neighbouring threads. Both
+// are powers of two, up to a warp.
+__device__ __forceinline__ int32_t largest_among(int32_t value, int lanes, int stride = 1) {
+  for (int distance = stride; distance < lanes; distance *= 2) {
     value = at_least(__shfl_xor_sync(kWholeWarp, value, distance), value);
   }
   return value;

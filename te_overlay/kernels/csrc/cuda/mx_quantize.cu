@@ -1,24 +1,32 @@
 // MX quantization. A thread holds 16 elements of a block, and its neighbours hold the rest.
-#include "launch.cuh"
+#include "byte_tile.cuh"
 #include "packed_chunk.cuh"
+#include "shares.cuh"
 
 namespace te_overlay {
 namespace {
 
 // Zero outside the input.
-template <Format Source>
-__device__ __forceinline__ Chunk<Storage<Source>> load(const Stack& input, int64_t batch,
-                                                       int64_t row, int64_t column) {
+template <class T, int Loads>
+__device__ __forceinline__ void load(Chunk<T> (&chunks)[Loads], int step, const Stack& input,
+                                     int64_t batch, int64_t row, int64_t column) {
   const bool inside = batch < input.batches && row < input.rows;
-  return Chunk<Storage<Source>>::load(input.at<Storage<Source>>(batch, row, column),
-                                      input.matrix.column_stride,
-                                      inside ? input.columns - column : 0);
+  Chunk<T>::load(chunks, step, input.at<T>(batch, row, column), input.matrix.column_stride,
+                 inside ? input.columns - column : 0);
+}
+
+template <class T>
+__device__ __forceinline__ void load(Chunk<T>& chunk, const Stack& input, int64_t batch,
+                                     int64_t row, int64_t column) {
+  Chunk<T> one[1];
+  load(one, 0, input, batch, row, column);
+  chunk = one[0];
 }
 
 template <Format Source>
-__device__ __forceinline__ Values widen(const Chunk<Storage<Source>>& chunk, const Stack& input,
-                                        int64_t row, int64_t column) {
-  Values values = decode_chunk<Source>(chunk);
+__device__ __forceinline__ Values<> widen(const Chunk<Storage<Source>>& chunk, const Stack& input,
+                                          int64_t row, int64_t column) {
+  Values<> values = decode_chunk<Source>(chunk);
   if (input.scale_inv) {
     const float unscale = *input.scale_inv;
     const int count = row < input.rows ? at_most(input.columns - column, kChunk) : 0;
@@ -27,65 +35,99 @@ __device__ __forceinline__ Values widen(const Chunk<Storage<Source>>& chunk, con
   return values;
 }
 
-// Every thread of a warp must call this, even those whose `row` does not exist.
-__device__ __forceinline__ void quantize_chunk(Values values, const Quantize& job,
-                                               const ScaleRule& rule, const Blocks& output,
-                                               bool row_exists, int64_t row, int64_t position) {
-  const int block_size = static_cast<int>(job.format.block);
-  int32_t amax = 0;
+__device__ __forceinline__ int32_t largest_magnitude(const Values<>& values, int32_t amax = 0) {
   UNROLLED for (float value : values.at) amax = at_least(magnitude_bits(value), amax);
-  amax = largest_among(amax, block_size / kChunk);
+  return amax;
+}
 
-  const int64_t block = position >> (__ffs(block_size) - 1);
-  if (!row_exists || block >= output.per_row) return;
-  uint8_t& scale = output.scale(row, block);
-  const int32_t code = job.scales_given ? scale : rule.code(amax);
-  if (!job.scales_given && (position & (block_size - 1)) == 0) scale = code;
-  if (!output.codes) return;
+// Turns values into an output's codes and scales.
+class Encoder {
+ public:
+  __device__ explicit Encoder(const BlockFormat& format)
+      : rule_(format), element_(format.element), block_(static_cast<int>(format.block)) {}
 
-  const float factor = rule.factor(code);
-  if (rule.divides()) {
-    UNROLLED for (float& value : values.at) value /= factor;
-  } else {
-    UNROLLED for (float& value : values.at) value *= factor;
-  }
-  if (output.seed) {
-    const Minifloat element = minifloat(job.format.element);
-    const uint64_t seed = *output.seed;
-    UNROLLED for (int i = 0; i < kChunk; ++i) {
-      const uint32_t noise = noise_at(output.noise_position(row, position + i), seed);
-      values.at[i] = round_stochastically(values.at[i], noise, element);
+  __device__ __forceinline__ int chunks_per_block() const { return block_ / kChunk; }
+  __device__ __forceinline__ int32_t code(int32_t amax) const { return rule_.code(amax); }
+
+  // Value i has the noise position first + i * step.
+  __device__ __forceinline__ ByteChunk encode(Values<> values, int32_t code, const uint64_t* seed,
+                                              uint32_t first, uint32_t step) const {
+    const float factor = rule_.factor(code);
+    if (rule_.divides()) {
+      UNROLLED for (float& value : values.at) value /= factor;
+    } else {
+      UNROLLED for (float& value : values.at) value *= factor;
     }
+    if (seed) {
+      const Minifloat element = minifloat(element_);
+      const uint64_t bits = *seed;
+      UNROLLED for (int i = 0; i < kChunk; ++i) {
+        values.at[i] =
+            round_stochastically(values.at[i], noise_at(first + i * step, bits), element);
+      }
+    }
+    ByteChunk codes;
+    with_element_format(
+        element_, [&](auto element) { codes = encode_chunk<decltype(element)::value>(values); });
+    return codes;
   }
-  with_element_format(job.format.element, [&](auto element) {
-    constexpr Format kElement = decltype(element)::value;
-    constexpr int kBits = minifloat(kElement).bits();
-    store_packed<kBits>(output.codes_at(row, position, kBits), encode_chunk<kElement>(values));
-  });
-}
 
-HOST_DEVICE int64_t chunks_per_row(const Quantize& job) {
-  return job.along_rows.per_row * job.format.block / kChunk;
-}
+  // Stores nothing past the row's last block.
+  __device__ __forceinline__ void store(const ByteChunk& codes, int32_t code, const Blocks& output,
+                                        int64_t row, int64_t position) const {
+    const int64_t block = position >> (__ffs(block_) - 1);
+    if (block >= output.per_row) return;
+    if ((position & (block_ - 1)) == 0 && output.writes_scales(row)) {
+      output.set_scale(output.scale_index(row, block), rule_.stored(code));
+    }
+    with_constant<8, 6, 4>(minifloat(element_).bits(), [&](auto bits) {
+      constexpr int kBits = decltype(bits)::value;
+      store_packed<kBits>(output.codes_at(row, position, kBits), codes);
+    });
+  }
+
+  // For blocks of one row. Every thread of a warp must call this, even if its `row` does not exist.
+  __device__ __forceinline__ void quantize(const Values<>& values, const Blocks& output,
+                                           bool row_exists, int64_t row, int64_t position) const {
+    const int32_t chosen = code(largest_among(largest_magnitude(values), chunks_per_block()));
+    if (!row_exists) return;
+    const uint32_t first = output.noise_position(row, position);
+    store(encode(values, chosen, output.seed, first, 1), chosen, output, row, position);
+  }
+
+ private:
+  const ScaleRule rule_;
+  const Format element_;
+  const int block_;
+};
+
+struct RowJob : Quantize {
+  Divisor matrix_rows;
+};
+
+// A chunk of a 16-bit type already takes two loads.
+using Rows = Spans<RowJob, kChunk, (kLoads + 1) / 2>;
 
 template <Format Source>
-__global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ Quantize job) {
+__global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ Rows spans) {
+  const RowJob& job = spans.job;
   if (is_set(job.skip)) return;
-  const ScaleRule rule(job.format);
-  const Stack& input = job.input;
-  const int64_t per_row = chunks_per_row(job), chunks = job.along_rows.rows * per_row;
-  for (int64_t chunk = thread_in_grid(); chunk - threadIdx.x < chunks; chunk += threads_in_grid()) {
-    const int64_t line = chunk / per_row, column = (chunk - line * per_row) * kChunk;
-    const int64_t batch = input.batches == 1 ? 0 : line / input.rows;
-    const int64_t row = line - batch * input.rows;
-    const Values values =
-        widen<Source>(load<Source>(input, batch, row, column), input, row, column);
-    quantize_chunk(values, job, rule, job.along_rows, chunk < chunks, line, column);
-  }
+  const Encoder encoder(job.format);
+  spans.for_each([&](int64_t line, int64_t column) {
+    const int64_t batch = job.matrix_rows.quotient(line), row = line - batch * job.input.rows;
+    Chunk<Storage<Source>> chunks[Rows::kSteps];
+    load(chunks, Rows::kStep, job.input, batch, row, column);
+    ROLLED for (int i = 0; i < Rows::kSteps; ++i, column += Rows::kStep) {
+      encoder.quantize(widen<Source>(take_first(chunks), job.input, row, column), job.along_rows,
+                       line < job.along_rows.rows, line, column);
+    }
+  });
 }
 
 constexpr int kTileRows = 128, kTileColumns = 64;
 constexpr int kAcross = kTileColumns / kChunk, kDown = kTileRows / kChunk;
+
+using Strips = Tiles<Quantize, kTileRows, kTileColumns>;
 
 // Groups of four floats are permuted, so that neither row writes nor column reads share a bank.
 __device__ __forceinline__ int column_in_row(int row, int column) {
@@ -93,72 +135,126 @@ __device__ __forceinline__ int column_in_row(int row, int column) {
 }
 
 template <Format Source>
-__global__ void __launch_bounds__(kThreads, 3)
-    quantize_tiles(const __grid_constant__ Quantize job) {
+__global__ void __launch_bounds__(kThreads, Source == Format::kFloat32 ? 2 : 3)
+    quantize_tiles(const __grid_constant__ Strips tiles) {
+  constexpr int kRowsPerStep = kThreads / kAcross, kSteps = kTileRows / kRowsPerStep;
   __shared__ __align__(16) float staged[kTileRows][kTileColumns];
+  const Quantize& job = tiles.job;
   if (is_set(job.skip)) return;
-  const ScaleRule rule(job.format);
+  const Encoder encoder(job.format);
   const Stack& input = job.input;
-  const int64_t across = ceil_div(input.columns, kTileColumns);
-  const int64_t down = ceil_div(input.rows, kTileRows);
-
-  for (int64_t tile = blockIdx.x; tile < input.batches * down * across; tile += gridDim.x) {
-    const int64_t batch = tile / across / down, top = tile / across % down * kTileRows;
-    const int64_t left = tile % across * kTileColumns;
+  tiles.for_each([&](int64_t batch, int64_t top, int64_t left) {
     const int column = threadIdx.x % kAcross * kChunk;
-
-    // The next chunk is on its way while this one is worked on.
-    auto next = load<Source>(input, batch, top + threadIdx.x / kAcross, left + column);
-#pragma unroll 1
-    for (int row = threadIdx.x / kAcross; row < kTileRows; row += kThreads / kAcross) {
-      const auto current = next;
-      const int following = row + kThreads / kAcross;
-      if (following < kTileRows) next = load<Source>(input, batch, top + following, left + column);
-      const Values values = widen<Source>(current, input, top + row, left + column);
+    Chunk<Storage<Source>> chunks[kSteps];
+    UNROLLED for (int i = 0; i < kSteps; ++i) {
+      load(chunks[i], input, batch, top + threadIdx.x / kAcross + i * kRowsPerStep, left + column);
+    }
+    ROLLED for (int row = threadIdx.x / kAcross; row < kTileRows; row += kRowsPerStep) {
+      const Values<> values = widen<Source>(take_first(chunks), input, top + row, left + column);
       UNROLLED for (int i = 0; i < kChunk; i += 4) {
         *reinterpret_cast<float4*>(&staged[row][column_in_row(row, column + i)]) =
             make_float4(values.at[i], values.at[i + 1], values.at[i + 2], values.at[i + 3]);
       }
       if (job.along_rows.scales) {
-        quantize_chunk(values, job, rule, job.along_rows, top + row < input.rows,
-                       batch * input.rows + top + row, left + column);
+        encoder.quantize(values, job.along_rows, top + row < input.rows,
+                         batch * input.rows + top + row, left + column);
       }
     }
     __syncthreads();
 
     const int first = threadIdx.x % kDown * kChunk;
-#pragma unroll 1
-    for (int line = threadIdx.x / kDown; line < kTileColumns; line += kThreads / kDown) {
-      Values values;
+    ROLLED for (int line = threadIdx.x / kDown; line < kTileColumns; line += kThreads / kDown) {
+      Values<> values;
       UNROLLED for (int i = 0; i < kChunk; ++i) {
         values.at[i] = staged[first + i][column_in_row(first + i, line)];
       }
-      quantize_chunk(values, job, rule, job.along_columns, left + line < input.columns,
-                     batch * input.columns + left + line, top + first);
+      encoder.quantize(values, job.along_columns, left + line < input.columns,
+                       batch * input.columns + left + line, top + first);
     }
     __syncthreads();
+  });
+}
+
+using Squares = Tiles<Quantize, ByteTile::kSide, ByteTile::kSide>;
+
+// The input stays in registers between measuring and encoding, so it is read once.
+template <Format Source>
+__global__ void __launch_bounds__(kThreads)
+    quantize_squares(const __grid_constant__ Squares tiles) {
+  constexpr int kRows = ByteTile::kRowsPerThread, kCells = ByteTile::kAcross;
+  __shared__ ByteTile tile;
+  __shared__ int32_t amaxes[kCells][kCells];  // Of cells of 16 x 16. A warp holds a row of them.
+  const Quantize& job = tiles.job;
+  if (is_set(job.skip)) return;
+  const Encoder encoder(job.format);
+  const Stack& input = job.input;
+  const Blocks &by_rows = job.along_rows, &by_columns = job.along_columns;
+  const auto code_at = [&](int row, int column) {
+    const int cells = encoder.chunks_per_block(), first = row / kChunk & -cells;
+    int32_t amax = 0;
+    for (int i = 0; i < cells; ++i) amax = at_least(amaxes[first + i][column / kChunk], amax);
+    return encoder.code(amax);
+  };
+
+  tiles.for_each([&](int64_t batch, int64_t top, int64_t left) {
+    const int64_t row = top + ByteTile::row(), column = left + ByteTile::column();
+    Chunk<Storage<Source>> chunks[kRows];
+    UNROLLED for (int i = 0; i < kRows; ++i) load(chunks[i], input, batch, row + i, column);
+    int32_t amax = 0;
+    UNROLLED for (int i = 0; i < kRows; ++i) {
+      amax = largest_magnitude(widen<Source>(chunks[i], input, row + i, column), amax);
+    }
+    amax = largest_among(largest_among(amax, encoder.chunks_per_block()), kWarp, kCells);
+    if (threadIdx.x % kWarp < kCells) amaxes[threadIdx.x / kWarp][threadIdx.x % kCells] = amax;
+    __syncthreads();
+
+    const int32_t code = code_at(ByteTile::row(), ByteTile::column());
+    ByteChunk codes[kRows] = {};
+    // Both outputs have the same codes, unless each rounds with noise of its own.
+    const int passes = by_rows.scales && by_columns.seed ? 2 : 1;
+    ROLLED for (int i = 0; i < passes * kRows; ++i) {
+      const bool for_rows = by_rows.scales && i < kRows;
+      const int64_t at = row + i % kRows, line = batch * input.rows + at;
+      const uint32_t first = for_rows
+                                 ? by_rows.noise_position(line, column)
+                                 : by_columns.noise_position(batch * input.columns + column, at);
+      codes[0] = encoder.encode(widen<Source>(take_first(chunks), input, at, column), code,
+                                for_rows ? by_rows.seed : by_columns.seed, first,
+                                for_rows ? 1 : by_columns.length);
+      const ByteChunk encoded = take_first(codes);
+      if (for_rows && at < input.rows) encoder.store(encoded, code, by_rows, line, column);
+    }
+    if (!by_columns.scales) return __syncthreads();
+    tile.transpose(codes, [&](int line, int start, const ByteChunk& chunk) {
+      if (left + line >= input.columns) return;
+      encoder.store(chunk, code_at(start, line), by_columns, batch * input.columns + left + line,
+                    top + start);
+    });
+  });
+}
+
+template <Format Source>
+void launch_quantize(Quantize job, Stream stream) {
+  const Stack& input = job.input;
+  if (job.format.height > 1) {
+    const Squares tiles(job, input.batches, input.rows, input.columns);
+    return launch(quantize_squares<Source>, tiles, stream);
   }
+  // A block that is wider than a tile needs a pass of its own.
+  if (job.along_rows.scales && (!job.along_columns.scales || job.format.block > kTileColumns)) {
+    const Rows spans({job, Divisor(input.rows)}, job.along_rows.rows, input.columns);
+    launch(quantize_rows<Source>, spans, stream);
+    job.along_rows = {};
+  }
+  if (!job.along_columns.scales) return;
+  launch(quantize_tiles<Source>, Strips(job, input.batches, input.rows, input.columns), stream);
 }
 
 }  // namespace
 
 void run(const Quantize& job, Stream stream) {
-  with_tensor_format(job.input.format, [&](auto source) {
-    constexpr Format kSource = decltype(source)::value;
-    const Stack& input = job.input;
-    Quantize tiled = job;
-    // A block that is wider than a tile needs a pass of its own.
-    if (job.along_rows.scales && (!job.along_columns.scales || job.format.block > kTileColumns)) {
-      const int64_t chunks = job.along_rows.rows * chunks_per_row(job);
-      // Where that still fills the GPU, a thread takes four chunks, to pay for its set-up.
-      const int chunks_per_thread = chunks >= 1 << 20 ? 4 : 1;
-      launch(quantize_rows<kSource>, ceil_div(chunks, chunks_per_thread * kThreads), job, stream);
-      tiled.along_rows = {};
-    }
-    if (!job.along_columns.scales) return;
-    const int64_t tiles = ceil_div(input.rows, kTileRows) * ceil_div(input.columns, kTileColumns);
-    launch(quantize_tiles<kSource>, input.batches * tiles, tiled, stream);
-  });
+  with_tensor_format(job.input.format,
+                     [&](auto source) { launch_quantize<decltype(source)::value>(job, stream); });
 }
 
 }  // namespace te_overlay

@@ -1,4 +1,4 @@
-// A thread's sixteen codes, packed: 16, 12 or 8 bytes.
+// A thread's codes, packed.
 #pragma once
 
 #include "../packing.h"
@@ -21,17 +21,31 @@ __device__ __forceinline__ void store_packed(uint8_t* to, const ByteChunk& codes
   packed.store(to, 1, kChunk);
 }
 
-template <int Bits>
-__device__ __forceinline__ ByteChunk load_packed(const uint8_t* from) {
-  const auto packed = PackedChunk<Bits>::load(from, 1, kChunk);
-  ByteChunk codes;
-  UNROLLED for (int i = 0; i < ByteChunk::kWords; ++i) {
-    const int bit = i * 4 * Bits;
-    uint64_t placed = packed.words[bit / 32];
-    if (bit % 32 + 4 * Bits > 32) placed |= uint64_t{packed.words[bit / 32 + 1]} << 32;
-    codes.words[i] = unpack_four<Bits>(static_cast<uint32_t>(placed >> bit % 32));
+// Four or eight codes, from a row that starts at a multiple of four bytes, or of eight for FP8.
+template <int Bits, int Count>
+struct PackedPiece {
+  static constexpr int kBytes = Count * Bits / 8, kUnit = kBytes & -kBytes;
+  using Unit = std::conditional_t<
+      kUnit == 8, uint64_t,
+      std::conditional_t<kUnit == 4, uint32_t, std::conditional_t<kUnit == 2, uint16_t, uint8_t>>>;
+
+  Unit units[kBytes / kUnit];
+
+  __device__ __forceinline__ void load(const uint8_t* from) {
+    UNROLLED for (int i = 0; i < kBytes / kUnit; ++i) {
+      units[i] = reinterpret_cast<const Unit*>(from)[i];
+    }
   }
-  return codes;
-}
+
+  __device__ __forceinline__ Chunk<uint8_t, Count> unpacked() const {
+    uint64_t packed = 0;
+    UNROLLED for (int i = 0; i < kBytes / kUnit; ++i) packed |= uint64_t{units[i]} << 8 * kUnit * i;
+    Chunk<uint8_t, Count> codes;
+    UNROLLED for (int i = 0; i < Count / 4; ++i) {
+      codes.words[i] = unpack_four<Bits>(static_cast<uint32_t>(packed >> 4 * Bits * i));
+    }
+    return codes;
+  }
+};
 
 }  // namespace te_overlay

@@ -1,7 +1,7 @@
 // Scale layouts. A block rearranges 128 x 128 scales in shared memory, so that both sides of the
 // copy move 16 bytes a thread.
 #include "chunk.cuh"
-#include "launch.cuh"
+#include "shares.cuh"
 
 namespace te_overlay {
 namespace {
@@ -101,26 +101,26 @@ class PanelMover {
   const int64_t top_, left_;
 };
 
+using Panels = Tiles<Swizzle, kPanel, kPanel>;
+
 template <Layout L, bool ByRows>
-__global__ void __launch_bounds__(kThreads) move_panels(const __grid_constant__ Swizzle job) {
+__global__ void __launch_bounds__(kThreads) move_panels(const __grid_constant__ Panels panels) {
   using Mover = PanelMover<L, ByRows>;
   __shared__ __align__(16) uint8_t shared[Mover::kSharedBytes];
-  const int64_t across = ceil_div(job.columns, kPanel),
-                panels = across * ceil_div(job.rows, kPanel);
-  for (int64_t panel = blockIdx.x; panel < panels; panel += gridDim.x) {
-    const Mover mover(job, shared, panel / across * kPanel, panel % across * kPanel);
-    job.inverse ? mover.unswizzle() : mover.swizzle();
+  panels.for_each([&](int64_t, int64_t top, int64_t left) {
+    const Mover mover(panels.job, shared, top, left);
+    panels.job.inverse ? mover.unswizzle() : mover.swizzle();
     __syncthreads();
-  }
+  });
 }
 
 }  // namespace
 
 void run(const Swizzle& job, Stream stream) {
-  const int64_t panels = ceil_div(job.rows, kPanel) * ceil_div(job.columns, kPanel);
+  const Panels panels(job, 1, job.rows, job.columns);
   with_constant<Layout::kNvidia, Layout::kGfx950>(job.layout, [&](auto layout) {
     constexpr Layout L = decltype(layout)::value;
-    launch(job.by_rows() ? move_panels<L, true> : move_panels<L, false>, panels, job, stream);
+    launch(job.by_rows() ? move_panels<L, true> : move_panels<L, false>, panels, stream);
   });
 }
 

@@ -1,0 +1,1 @@
+"""Averaging low-bit gradients over ranks, inside DistributedDataParallel or without it."""

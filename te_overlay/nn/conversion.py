@@ -1,0 +1,209 @@
+"""Turns a model's weights into ScalingParameters, in place."""
+
+import logging
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from te_overlay import formats
+from te_overlay.nn.layers import FP8Linear, GemmWeight
+from te_overlay.nn.parameter import ScalingParameter, convert_in_place
+from te_overlay.nn.recipes import RECIPES
+from te_overlay.nn.weight_storage import WeightStorage
+from te_overlay.scaling import Dtypes, QType
+from te_overlay.scaling.dtypes import format_of
+
+_log = logging.getLogger("te_overlay")
+
+# For a module, the names of the weights that can be converted.
+WeightFinder = Callable[[nn.Module], Collection[str]]
+# For a module and its name in the model, whether to convert it.
+Filter = Callable[[nn.Module, str], bool]
+
+
+def linear_weights(module: nn.Module) -> list[str]:
+    return ["weight"] if isinstance(module, nn.Linear) else []
+
+
+def known_weights(module: nn.Module) -> list[str]:
+    """Of linear layers, embeddings, attention, Hugging Face's Conv1D, and stacks of experts."""
+    if isinstance(module, nn.Embedding):
+        return [] if module.sparse else ["weight"]
+    if isinstance(module, nn.MultiheadAttention):
+        return ["in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"]
+    names = [cls.__name__ for cls in type(module).__mro__]
+    if isinstance(module, nn.Linear) or "Conv1D" in names:
+        return ["weight"]
+    own = module.named_parameters(recurse=False)
+    is_experts = any("Expert" in name or "MoE" in name or "Moe" in name for name in names)
+    return [name for name, param in own if param.ndim == 3] if is_experts else []
+
+
+class Plan(NamedTuple):
+    holders: dict[nn.Parameter, list[tuple[nn.Module, str]]]  # of each weight to convert
+    left_alone: dict[str, list[nn.Parameter]]  # by the reason
+
+
+def plan_for(
+    model: nn.Module, find: WeightFinder, filter: Filter | None, recipe: str | None
+) -> Plan:
+    """Raises what conversion would. A shared weight stays as it is if any holder is excluded."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if recipe is not None and recipe not in RECIPES:
+        raise ValueError(f"unknown recipe {recipe!r}; the known ones are {', '.join(RECIPES)}")
+    holders: dict[nn.Parameter, list[tuple[nn.Module, str]]] = defaultdict(list)
+    excluded, unknown = {}, {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise ValueError(
+                "convert the model first, and wrap it in DistributedDataParallel afterwards"
+            )
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        wanted = [name for name in find(module) if name in own]
+        is_excluded = bool(wanted) and (
+            getattr(module, "use_fp32_linear", False) or (filter and not filter(module, path))
+        )
+        for name, param in own.items():
+            if name not in wanted:
+                unknown[param] = f"{type(module).__name__}.{name}"
+            elif is_excluded:
+                excluded[param] = "excluded"
+            else:
+                holders[param].append((module, name))
+
+    left_alone = defaultdict(list)
+    for param, reason in (unknown | excluded).items():
+        if param in excluded:
+            holders.pop(param, None)
+        if param not in holders and not isinstance(param, ScalingParameter):
+            left_alone[reason].append(param)
+    for param, ((module, name), *_) in holders.items():
+        _check_convertible(param, f"{type(module).__name__}.{name}")
+    return Plan(dict(holders), dict(left_alone))
+
+
+def _check_convertible(param: nn.Parameter, name: str) -> None:
+    if isinstance(param, ScalingParameter):
+        return
+    if type(param) is not nn.Parameter or param.is_meta:
+        kind = "on the meta device" if param.is_meta else f"a {type(param).__name__}"
+        raise ValueError(
+            f"cannot convert {name}, which is {kind}; "
+            "sharded (FSDP) and quantized weights are not supported"
+        )
+    formats.of_dtype(param.dtype)
+    # One more user may be the node that accumulates its gradient, which a swap deals with.
+    is_held = param._use_count() > 1 + param.requires_grad  # type: ignore[attr-defined]
+    if is_held or weakref.getweakrefs(param):
+        raise ValueError(
+            f"cannot convert {name} in place, because a view, an autograd graph or torch.compile "
+            "still refers to it; convert the model before using it, or delete those first"
+        )
+
+
+def convert(
+    model: nn.Module,
+    recipe: str | None = "fp8",
+    *,
+    filter: Filter | None = None,
+    find: WeightFinder = known_weights,
+    weight_qtype: QType = Dtypes.kfloat16,
+) -> nn.Module:
+    """Stores the model's weights as scaled float16 and their gradients as FP8, in place.
+
+    `recipe` says how their GEMMs are quantized: "fp8", "fp8_blocks", "mxfp8", "nvfp4", or None for
+    not at all. `filter(module, name)` returns False to leave a layer as it is. Each parameter keeps
+    its identity, so any optimizer still trains it.
+    """
+    plan = plan_for(model, find, filter, recipe)
+    element = format_of(weight_qtype).name
+    # Whatever can fail, such as the kernels' build, fails before any change.
+    storages = {
+        param: WeightStorage.of(param, element)
+        for param in plan.holders
+        if not isinstance(param, ScalingParameter)
+    }
+    for param, places in plan.holders.items():
+        if param in storages:
+            storage = storages.pop(param)
+            finds_gemms = recipe and not all(_is_ours(module) for module, _ in places)
+            storage.recipe, kind = (recipe, GemmWeight) if finds_gemms else (None, ScalingParameter)
+            convert_in_place(param, kind.holding(storage, param.dtype, param.requires_grad))
+        elif isinstance(param, GemmWeight) and recipe:
+            param._storage.recipe = recipe
+        for module, name in places:
+            _adopt(module, name, recipe)
+    _log.warning("te_overlay %s", _summary(plan))
+    return model
+
+
+def _is_ours(module: nn.Module) -> bool:
+    """Whether it has no GEMM, or gets our `forward`."""
+    return type(module) in (nn.Linear, FP8Linear) or isinstance(module, nn.Embedding)
+
+
+def _adopt(module: nn.Module, name: str, recipe: str | None) -> None:
+    if type(module) in (nn.Linear, FP8Linear):
+        module.__class__ = FP8Linear if recipe else nn.Linear
+        if isinstance(module, FP8Linear) and recipe:
+            module.recipe = recipe
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, _NoticeReplacement):
+            hook.names = tuple({*hook.names, name})
+            return
+    module.register_forward_pre_hook(_NoticeReplacement(name))
+    module._register_state_dict_hook(lend_real_values)
+
+
+class _NoticeReplacement:
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def __call__(self, module: nn.Module, inputs: object) -> None:
+        for name in self.names:
+            # torch.func and parametrizations put other tensors there for a while.
+            weight = module._parameters.get(name)
+            if isinstance(weight, nn.Parameter) and not isinstance(weight, ScalingParameter):
+                raise RuntimeError(
+                    f"{type(module).__name__}.{name} was replaced after it was converted, so its "
+                    "optimizer no longer trains it. FSDP and load_state_dict(assign=True) do that. "
+                    "Convert the model again, and give the new weight to the optimizer"
+                )
+
+
+def lend_real_values(
+    module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: object
+) -> None:
+    """Plain float32 loads into any model. As in torch, writing to it changes the weight."""
+    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+        if isinstance(param, ScalingParameter) and state.get(prefix + name, param) is not param:
+            state[prefix + name] = param._storage.lend()
+
+
+def _summary(plan: Plan) -> str:
+    converted = sum(param.numel() for param in plan.holders)
+    left = {reason: sum(p.numel() for p in params) for reason, params in plan.left_alone.items()}
+    total = converted + sum(left.values())
+    rest = ", ".join(
+        f"{reason} ({left[reason]:,})" for reason in sorted(left, key=lambda r: -left[r])
+    )
+    return (
+        f"converted {len(plan.holders)} weights, with {converted:,} of {total:,} parameters "
+        f"({converted / max(total, 1):.1%}). Left as they were: {rest or 'none'}."
+    )
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """torch's, except that, as in MS-AMP, a `max_norm` of zero or less only measures."""
+    limit = max_norm if max_norm > 0 else torch.inf
+    return nn.utils.clip_grad_norm_(parameters, limit, norm_type, error_if_nonfinite)

@@ -1,0 +1,1 @@
+"""Adam with low-bit states."""

@@ -1,0 +1,276 @@
+"""Adam for ScalingParameters, with low-bit states. Other parameters get torch's own Adam."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam as torch_adam
+from torch.optim.optimizer import StateDict
+
+from te_overlay.distributed import averaging
+from te_overlay.kernels import ops
+from te_overlay.nn import gradient
+from te_overlay.nn.gradient import LowBitGradient
+from te_overlay.nn.parameter import ScalingParameter
+from te_overlay.optim import moments
+from te_overlay.optim.moments import FIRST, SECOND
+from te_overlay.scaling import Dtypes, QType
+from te_overlay.tensor import Packed, dequantized
+
+_Loss = TypeVar("_Loss")
+
+
+def check_group(group: StateDict) -> None:
+    for option in ("amsgrad", "capturable", "differentiable"):
+        if group.get(option):
+            raise ValueError(f"te_overlay's Adam does not support {option}=True")
+    if not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas must be in [0, 1), not {group['betas']}")
+    for option in ("lr", "eps", "weight_decay"):
+        if not group[option] >= 0:
+            raise ValueError(f"{option} must not be negative, and is {group[option]}")
+
+
+class LBAdam(torch.optim.Optimizer):
+    """The moments are FP8 and float16, with a scale for each 32 elements of a row.
+
+    `exp_avg_sq_dtype=torch.uint8` makes the second one FP8 too, and torch.float32 for both leaves
+    them unquantized. `state_dict()` gives them as float32 on the CPU, so it loads into torch's
+    Adam, and back.
+    """
+
+    decoupled_weight_decay = False
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[StateDict],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        exp_avg_dtype: torch.dtype = torch.uint8,
+        exp_avg_sq_dtype: torch.dtype = torch.float16,
+        tensor_scale: bool = True,
+    ) -> None:
+        if (exp_avg_dtype, exp_avg_sq_dtype) not in moments.CHOICES:
+            raise ValueError(
+                "exp_avg_dtype and exp_avg_sq_dtype must be uint8 and float16, both uint8, "
+                "or both float32"
+            )
+        if not tensor_scale:
+            raise ValueError("tensor_scale=False is not supported: the scales cannot be chosen")
+        if not bias_correction:
+            raise ValueError("bias_correction=False is not supported")
+        self.exp_avg_sq_dtype = exp_avg_sq_dtype
+        decoupled = self.decoupled_weight_decay
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "amsgrad": amsgrad, "maximize": maximize}
+        decay = weight_decay if weight_decay is not None else 1e-2 if decoupled else 0.0
+        super().__init__(
+            params, defaults | {"weight_decay": decay, "decoupled_weight_decay": decoupled}
+        )
+
+    def add_param_group(self, param_group: StateDict) -> None:
+        check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def all_reduce_grads(self, model: torch.nn.Module) -> None:
+        """Averages the converted weights' gradients over all ranks, where DDP does not."""
+        averaging.average_gradients(model)
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            for param in group["params"]:
+                _check_parameter(param)
+        first = 0
+        for group in self.param_groups:
+            self._step_scaled(group, first)
+            self._step_plain(group)
+            first += len(group["params"])
+        return loss
+
+    def _step_scaled(self, group: StateDict, first_index: int) -> None:
+        batches: dict[tuple, tuple[list[Tensor | None], list[Tensor | None], list[int]]]
+        batches, stepped = defaultdict(lambda: ([], [], [])), []
+        numbers = [
+            float(x) for x in (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+        ]
+        flags = (group["decoupled_weight_decay"], group["maximize"])
+        for index, param in enumerate(group["params"], first_index):
+            if not isinstance(param, ScalingParameter) or (grad := param.grad) is None:
+                continue
+            state, weight = self.state[param], param.packed
+            if not state:
+                state.update(moments.zeros(param, self.exp_avg_sq_dtype), step=0)
+            elif not isinstance(state["step"], int):  # It was converted after its first step.
+                state = self.state[param] = self.adopted(param, state)
+            step = state["step"] = state["step"] + 1
+            stored = (
+                grad._storage.packed
+                if isinstance(grad, LowBitGradient) and not grad._steps
+                else None
+            )
+            if stored is None or stored.spec != gradient.SPEC:
+                stored = _as_float32(grad, stored)
+            # Not from torch's generator: replicas and resumed runs must round alike.
+            states, seed = [*weight[:3], *moments.buffers(state)], step << 24 | index
+            if stored.scales is None:  # At once, so that only one float32 copy exists at a time.
+                ops.adam_step(states, stored[:3], [seed], step, *numbers, *flags)
+            else:
+                all_states, gradients, seeds = batches[weight.device, step]
+                all_states += states
+                gradients += stored[:3]
+                seeds.append(seed)
+            stepped.append(param)
+        for (_, step), batch in batches.items():
+            ops.adam_step(*batch, step, *numbers, *flags)
+        for param in stepped:
+            param._storage.changed()
+        torch.autograd.graph.increment_version(stepped)
+
+    def _step_plain(self, group: StateDict) -> None:
+        by_fusion = defaultdict(list)
+        for param in group["params"]:
+            if isinstance(param, ScalingParameter) or param.grad is None:
+                continue
+            state = self.state[param]
+            if not state:
+                state.update({name: torch.zeros_like(param) for name in (FIRST, SECOND)})
+                state["step"] = param.new_zeros((), dtype=torch.float32)
+            # torch's fused step ignores strides.
+            tensors = (param, param.grad, state[FIRST], state[SECOND])
+            is_dense = all(type(x) in _PLAIN and x.is_contiguous() for x in tensors)
+            by_fusion[is_dense and param.is_floating_point()].append(param)
+        options = {
+            name: group[name]
+            for name in ("lr", "eps", "weight_decay", "maximize", "decoupled_weight_decay")
+        }
+        for is_fused, params in by_fusion.items():
+            first, second, steps = (
+                [self.state[p][name] for p in params] for name in (FIRST, SECOND, "step")
+            )
+            torch_adam(
+                params, [p.grad for p in params], first, second, [], steps, fused=is_fused,
+                foreach=False, amsgrad=False, has_complex=any(map(torch.is_complex, params)),
+                beta1=group["betas"][0], beta2=group["betas"][1], **options,
+            )  # fmt: skip
+
+    def state_dict(self) -> StateDict:
+        # torch's hooks, too, must see the moments in the form that is saved.
+        own = self.state
+        self.state = defaultdict(
+            dict, {param: _saved(param, state) for param, state in own.items()}
+        )
+        try:
+            return super().state_dict()
+        finally:
+            self.state = own
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        states: dict[Tensor, StateDict] = {}
+        own_groups = self.param_groups
+
+        def take_states(_: object, saved: StateDict) -> StateDict:
+            """torch would first round the moments to the dtype that each parameter shows."""
+            groups = [self.defaults | group for group in saved["param_groups"]]
+            for group in groups:
+                check_group(group)
+            params = (param for group in own_groups for param in group["params"])
+            keys = (key for group in groups for key in group["params"])
+            for param, key in zip(params, keys, strict=False):
+                if state := saved["state"].get(key):
+                    states[param] = self.adopted(param, state)
+            return {**saved, "param_groups": groups, "state": {}}
+
+        def put_states(_: object) -> None:
+            # A scheduler that was made before `initialize` steers these very dictionaries.
+            for own, loaded in zip(own_groups, self.param_groups, strict=True):
+                own.clear()
+                own.update(loaded)
+            self.param_groups = own_groups
+            self.state.update(states)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(put_states, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def adopted(self, param: Tensor, state: StateDict) -> StateDict:
+        """Our form of a parameter's state in torch's Adam, or in another of ours."""
+        is_scaled = isinstance(param, ScalingParameter)
+        pair = moments.real(state, param.shape) if is_scaled else (state[FIRST], state[SECOND])
+        if any(moment.shape != param.shape for moment in pair):
+            raise ValueError(
+                f"a state of shape {tuple(pair[0].shape)} is not for "
+                f"a parameter of shape {tuple(param.shape)}"
+            )
+        if is_scaled:
+            first, second = (moment.to(param.device) for moment in pair)
+            return {
+                **moments.stored(first, second, self.exp_avg_sq_dtype),
+                "step": int(state["step"]),
+            }
+        first, second = (torch.empty_like(param).copy_(moment) for moment in pair)
+        step = param.new_full((), float(state["step"]), dtype=torch.float32)
+        return {FIRST: first, SECOND: second, "step": step}
+
+    def __getstate__(self) -> StateDict:
+        # Moments in float16 have no saved form of their own.
+        state = {param: _saved(param, each) for param, each in self.state.items()}
+        dtype = {"exp_avg_sq_dtype": self.exp_avg_sq_dtype}
+        return {**super().__getstate__(), "state": defaultdict(dict, state), **dtype}
+
+    def __setstate__(self, state: StateDict) -> None:
+        types: tuple[QType, QType] | None = state.pop("state_types", None)  # Format version 1.
+        if types is not None:
+            state["exp_avg_sq_dtype"] = Dtypes.get_dtype_from_qtype(types[1])
+        super().__setstate__(state)
+        for param, each in list(self.state.items()):
+            if each and isinstance(param, ScalingParameter):
+                self.state[param] = self.adopted(param, each)
+
+
+class LBAdamW(LBAdam):
+    """The same, with AdamW's decoupled weight decay."""
+
+    decoupled_weight_decay = True
+
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _saved(param: Tensor, state: StateDict) -> StateDict:
+    if not (state and isinstance(param, ScalingParameter)):
+        return state
+    first, second = (moment.cpu().contiguous() for moment in moments.real(state, param.shape))
+    step = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
+    return {FIRST: first, SECOND: second, "step": step}
+
+
+def _as_float32(grad: Tensor, stored: Packed | None) -> Packed:
+    is_ready = stored is not None and stored.codes.dtype == torch.float32
+    values = stored.codes if stored is not None and is_ready else dequantized(grad, torch.float32)
+    return Packed.unquantized(values.contiguous())
+
+
+def _check_parameter(param: Tensor) -> None:
+    if param.grad is None:
+        return
+    if param.grad.is_sparse:
+        raise RuntimeError("Adam does not support sparse gradients")
+    if isinstance(param, ScalingParameter) and param._storage.packed.spec.element != "float16":
+        raise TypeError(f"Adam needs ScalingParameters in kFloat16, not in {param.qtype.name}")
+    if isinstance(param, ScalingParameter) and param._steps:
+        raise TypeError("Adam cannot train a view of a ScalingParameter; clone() it first")

@@ -1,0 +1,71 @@
+"""How Adam's moments are stored, for a ScalingParameter."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from te_overlay import mx
+from te_overlay.kernels import ops
+from te_overlay.nn import gradient
+from te_overlay.padding.functional import padded
+from te_overlay.tensor import Packed, QuantizedTensor, packed_of, quantizing
+
+FIRST, SECOND, SECOND_ROOT = "exp_avg", "exp_avg_sq", "exp_avg_sq_root"
+
+# The dtypes that the two moments may be stored in.
+CHOICES = ((torch.uint8, torch.float16), (torch.uint8, torch.uint8), (torch.float32, torch.float32))
+
+_E4M3 = gradient.SPEC._replace(overall="")
+
+
+def stored(first: Tensor, second: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """From float32, for a second moment of `dtype`. What `real` returned is stored exactly."""
+    if dtype == torch.float32:
+        return {FIRST: first.contiguous().clone(), SECOND: second.contiguous().clone()}
+    first, second = torch.atleast_1d(first, second)
+    momentum = mx.MXTensor.wrap(quantizing.quantize(packed_of(first), _E4M3), torch.float32)
+    if dtype == torch.uint8:
+        roots = quantizing.quantize(packed_of(second.sqrt()), _E4M3)
+        roots.codes.clamp_(min=_padded_like(second > 0, roots))
+        return {FIRST: momentum, SECOND_ROOT: mx.MXTensor.wrap(roots, torch.float32)}
+    # The kernel gives float16 the scales that E5M2 would get.
+    blocks = quantizing.quantize(packed_of(second), _E4M3._replace(element="e5m2"))
+    scales = ops.mx_decode_scales(blocks.scales, "e8m0", False).repeat_interleave(_E4M3.block, -1)
+    codes = (_padded_like(second, blocks) / scales).half().contiguous()
+    codes.view(torch.int16).clamp_(min=_padded_like(second > 0, blocks))
+    halves = blocks._replace(codes=codes, spec=_E4M3._replace(element="float16"))
+    return {FIRST: momentum, SECOND: QuantizedTensor.wrap(halves, torch.float32)}
+
+
+def _padded_like(values: Tensor, blocks: Packed) -> Tensor:
+    values = values.byte() if values.dtype == torch.bool else values
+    return padded(values, blocks.codes.shape[-1] - values.shape[-1])
+
+
+def zeros(like: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    if dtype == torch.float32:
+        return {name: like.new_zeros(like.shape, dtype=dtype) for name in (FIRST, SECOND)}
+    second = (SECOND_ROOT, "e4m3") if dtype == torch.uint8 else (SECOND, "float16")
+    moments: dict[str, Tensor] = {}
+    for name, element in ((FIRST, "e4m3"), second):
+        blocks = quantizing.empty(like.shape or (1,), _E4M3._replace(element=element), like.device)
+        kind = mx.MXTensor if element == "e4m3" else QuantizedTensor
+        moments[name] = kind.wrap(blocks.mapped(Tensor.zero_), torch.float32)
+    return moments
+
+
+def real(state: Mapping[str, Tensor], shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """Both moments in float32, from our state or torch's."""
+    first, second = (
+        x.dequantize() if isinstance(x, QuantizedTensor) else x.float()
+        for x in (state[FIRST], state[SECOND_ROOT if SECOND_ROOT in state else SECOND])
+    )
+    first, second = (x.reshape(()) if not shape and x.numel() == 1 else x for x in (first, second))
+    return first, second.square() if SECOND_ROOT in state else second
+
+
+def buffers(state: Mapping[str, Tensor]) -> list[Tensor | None]:
+    """The values and scales of each moment, as the kernel takes them."""
+    second = state[SECOND_ROOT if SECOND_ROOT in state else SECOND]
+    return [*packed_of(state[FIRST])[:2], *packed_of(second)[:2]]

@@ -1,0 +1,1 @@
+"""The part of MS-AMP's package that we supply."""

@@ -1,0 +1,1 @@
+"""Changing names in other modules, as they are imported, and taking the changes back."""

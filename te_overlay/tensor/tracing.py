@@ -1,0 +1,65 @@
+"""Functions that torch.compile sees as one operator.
+
+Dynamo then never reads the Python that builds and takes apart quantized tensors. The compiler's
+later stages run it, and keep the kernels that it calls.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from te_overlay.tensor.spec import Spec
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+library = torch.library.Library("te_overlay_tensor", "DEF")
+
+
+def traced_whole(
+    schema: str,
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
+    """For a function that is called by position. A `str spec` in the schema stands for a Spec."""
+
+    def define(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        name = library.define(schema)
+        operator = getattr(torch.ops.te_overlay_tensor, name).default
+        is_spec = [argument.name == "spec" for argument in operator._schema.arguments]
+        untyped: Callable[..., _Result] = function
+
+        def from_operator(*args: str) -> _Result:
+            pairs = zip(args, is_spec, strict=True)
+            return untyped(*[Spec.from_text(x) if is_text else x for x, is_text in pairs])
+
+        @functools.wraps(function)
+        def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+            if torch.compiler.is_dynamo_compiling():
+                return operator(*[x.as_text() if isinstance(x, Spec) else x for x in args])
+            return untyped(*args)
+
+        library.impl(name, from_operator, "CompositeImplicitAutograd")
+        return call
+
+    return define
+
+
+def opaque(
+    schema: str, function: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]
+) -> None:
+    """Defines an operator whose work depends on values, so that no stage can trace it."""
+    name = library.define(schema)
+    library.impl(name, function, "CompositeExplicitAutograd")
+    library.impl(name, fake, "Meta")
+
+
+def is_traced(buffer: torch.Tensor) -> bool:
+    """Whether a compiler is only following the program, so that `buffer` has no values."""
+    return isinstance(buffer, FakeTensor | FunctionalTensor)
+
+
+def is_functionalizing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
