@@ -13,6 +13,7 @@ import torch
 import te_overlay
 from benchmarks.harness import duration, hardware, medians, parse_arguments
 from te_overlay import Dtypes, mx
+from te_overlay.nn.gradient import LowBitGradient
 from te_overlay.overrides.te.te1.wrappers import fp8_cast_transpose_fused
 
 
@@ -56,7 +57,7 @@ def calls(x):
     """Each call, and the bytes that it returns for each element."""
     scaled, blocks = te_overlay.cast(x, Dtypes.kfloat16), mx.quantize(x, "e2m1")
     weight = te_overlay.ScalingParameter(scaled.clone())
-    weight.grad = weight.keep_gradient(x)
+    weight.grad = LowBitGradient.of(x.float())
     fp8, scale_inv = Dtypes.kfloat8_e4m3, x.new_ones(1, dtype=torch.float32)
 
     def cast_transpose():

@@ -32,8 +32,13 @@ def checks(device):
     if device == "cpu":
         return {
             "parity": (*PYTEST, "-m", "kernels and not gpu"),
-            "sanitizer": (*PYTEST, "tests/test_back_ends.py", "-k", "on_the_host"),
-            "graph capture": (*PYTEST, "tests/test_operators.py", "-k", "whole_graph and cpu"),
+            "sanitizer": (*PYTEST, "tests/kernels/test_back_ends.py", "-k", "on_the_host"),
+            "graph capture": (
+                *PYTEST,
+                "tests/kernels/test_operators.py",
+                "-k",
+                "whole_graph and cpu",
+            ),
             "over 2^31 elements": huge,
         }
 
@@ -55,7 +60,7 @@ def checks(device):
         "parity with TE": (*PYTEST, "-m", "gpu and te"),
         "memcheck": sanitized("memcheck"),
         "racecheck": sanitized("racecheck", "-k", "fuzzed"),
-        "graph capture": (*PYTEST, "tests/test_gpu_parity.py", "-k", "graphs"),
+        "graph capture": (*PYTEST, "tests/kernels/test_gpu_parity.py", "-k", "graphs"),
         "over 2^31 elements": huge,
     }
 

@@ -8,13 +8,12 @@ import importlib.util
 from unittest import mock
 
 import torch
-from te_overlay.training.linear import Recipe, quantized_linear
-from te_overlay.training.quantizers import BlockScaling
 from torch import nn
 
 import te_overlay
 from benchmarks.harness import Table, microseconds, parse_arguments
-from te_overlay import mx
+from te_overlay.nn.gradient import LowBitGradient
+from te_overlay.nn.linear import linear
 
 
 def anything(*results):
@@ -32,7 +31,8 @@ def adam(table, count, shape):
         made = make(model)
         for param in model.parameters():
             gradient = torch.randn(shape, device=table.device)
-            param.grad = getattr(param, "keep_gradient", lambda same: same)(gradient)
+            is_converted = isinstance(param, te_overlay.ScalingParameter)
+            param.grad = LowBitGradient.of(gradient) if is_converted else gradient
         return made.step
 
     def peers():
@@ -107,8 +107,7 @@ def layer_dtype(table):
 
 def own_layer(table, tokens, features):
     weight = nn.Linear(features, features, device=table.device, dtype=layer_dtype(table)).weight
-    recipe = Recipe(*[BlockScaling(mx.BlockFormat("e4m3"))] * 3)
-    forward = functools.partial(quantized_linear, weight=weight, bias=None, recipe=recipe)
+    forward = functools.partial(linear, weight=weight, bias=None, recipe="mxfp8")
     mxfp8_layer(table, "quantized linear", forward, weight, tokens)
 
 

@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import te_overlay
 
-# isort: split
-import msamp
+LEVELS = ("float32", "O1", "O2", "O2-fp8")  # In the last, the second moment is FP8 too.
 
 SMALL_LLAMA = LlamaConfig(
     vocab_size=256,
@@ -23,14 +22,7 @@ SMALL_LLAMA = LlamaConfig(
 def bytes_per_parameter(parameters, optimizer):
     """Weights, gradients and optimizer states."""
     tensors = [x for p in parameters for x in (p, p.grad, *optimizer.state[p].values())]
-    stored = [getattr(x, "stored", x) for x in tensors if hasattr(x, "shape")]
-    parts = [
-        (x.value, x.meta.scale, x.meta.scale_inv, x.meta.amax)
-        if isinstance(x, te_overlay.ScalingTensor)
-        else (x,)
-        for x in stored
-    ]
-    return sum(x.nbytes for each in parts for x in each) / sum(p.numel() for p in parameters)
+    return sum(getattr(x, "nbytes", 0) for x in tensors) / sum(p.numel() for p in parameters)
 
 
 def run(level, arguments, rows, held_out):
@@ -44,19 +36,18 @@ def run(level, arguments, rows, held_out):
         rate, batch, tested = 1e-4, 2, 24
     model.to(arguments.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
-    if level != "float32":
-        model, optimizer = msamp.initialize(model, optimizer, opt_level=level)
+    if level == "O2-fp8":
+        te_overlay.convert(model, arguments.recipe)
+        optimizer = te_overlay.LBAdamW(model.parameters(), lr=rate, exp_avg_sq_dtype=torch.uint8)
+    elif level != "float32":
+        model, optimizer = te_overlay.initialize(model, optimizer, level, recipe=arguments.recipe)
 
     batches = rows[torch.randint(len(rows), (arguments.steps, batch))]
     held_out = held_out[:: len(held_out) // tested + 1].split(batch)
     result = train(level, model, optimizer, lambda x: model(x, labels=x).loss, batches, held_out)
 
-    everything = list(model.parameters())
-    converted = [p for p in everything if isinstance(p, te_overlay.ScalingParameter)]
-    for what, parameters in {"the whole model": everything, "converted layers": converted}.items():
-        if parameters:
-            size = bytes_per_parameter(parameters, optimizer)
-            print(f"{level}, {what}: {size:.2f} bytes a parameter")
+    size = bytes_per_parameter(list(model.parameters()), optimizer)
+    print(f"{level}: {size:.2f} bytes a parameter")
     return result
 
 
@@ -64,6 +55,10 @@ if __name__ == "__main__":
     parser = parser_for(__doc__, steps=60, plot="fine_tune.png")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--from-scratch", action="store_true", help="a small Llama, on bytes")
+    parser.add_argument("--levels", nargs="+", choices=LEVELS, default=LEVELS)
+    parser.add_argument(
+        "--recipe", default="fp8", type=lambda name: None if name == "none" else name
+    )
     arguments = parser.parse_args()
     text = read_text(arguments.text)
     if arguments.from_scratch:
@@ -71,6 +66,4 @@ if __name__ == "__main__":
     else:
         tokens = AutoTokenizer.from_pretrained(arguments.model).encode(text, verbose=False)
     data = split(tokens, 128, arguments.device)
-    report(
-        {level: run(level, arguments, *data) for level in ("float32", "O1", "O2")}, arguments.plot
-    )
+    report({level: run(level, arguments, *data) for level in arguments.levels}, arguments.plot)
