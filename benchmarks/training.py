@@ -136,7 +136,6 @@ def te_layers(table, tokens, features):
 def module_pass_through_microseconds():
     """What the two patches on the way add to a module call that TE takes, under FP8."""
     import transformer_engine.pytorch as te
-
     from te_overlay.overrides.te.modules import gates, host, routing
 
     def bare(module, inp):

@@ -1,7 +1,7 @@
 """Importing this patches Transformer Engine. `status()` says how; `uninstall()` undoes it."""
 
 from te_overlay import mx, padding
-from te_overlay.emulation import EmulationError, allow_emulation
+from te_overlay.emulation import EmulationError, allow_emulation, count_emulation_as_support
 from te_overlay.files import load_file, save_file
 from te_overlay.nn.conversion import clip_grad_norm_, convert
 from te_overlay.nn.layers import GemmWeight
@@ -26,6 +26,7 @@ __all__ = [
     "cast",
     "clip_grad_norm_",
     "convert",
+    "count_emulation_as_support",
     "from_te",
     "initialize",
     "install",

@@ -8,6 +8,7 @@ import torch
 _log = logging.getLogger("te_overlay")
 _has_announced = False
 _is_allowed = os.environ.get("TE_OVERLAY_STRICT", "0") in ("", "0")
+_counts_as_support = os.environ.get("TE_OVERLAY_COUNTS_AS_SUPPORT", "0") not in ("", "0")
 
 
 class EmulationError(RuntimeError):
@@ -18,6 +19,19 @@ def allow_emulation(allowed: bool) -> None:
     """With False, a call that cannot run natively raises. TE_OVERLAY_STRICT=1 starts that way."""
     global _is_allowed
     _is_allowed = allowed
+
+
+def count_emulation_as_support(counts: bool) -> None:
+    """With True, TE's `is_mxfp8_available()` and its like say yes to every recipe that we emulate.
+
+    TE's default recipe does not change. TE_OVERLAY_COUNTS_AS_SUPPORT=1 starts that way.
+    """
+    global _counts_as_support
+    _counts_as_support = counts
+
+
+def counts_as_support() -> bool:
+    return _counts_as_support
 
 
 def wants_reason(strict: bool = False) -> bool:

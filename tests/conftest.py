@@ -8,7 +8,6 @@ import torch
 
 import te_overlay
 from te_overlay.kernels import build, toolchain
-from te_overlay.overrides.te.modules import host
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -58,10 +57,11 @@ def device(request):
 @pytest.fixture
 def te(monkeypatch):
     import transformer_engine.pytorch as te
+    import transformer_engine.pytorch.fp8  # noqa: F401
 
     # TE 2.21 unpickles delayed scaling's state only when it is told to.
     monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")
-    host.host().manager.reset()
+    te.fp8.FP8GlobalStateManager.reset()
     return te
 
 

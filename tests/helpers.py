@@ -35,6 +35,7 @@ def needs_te(major=None):
     return pytest.mark.skipif(missing, reason=f"needs the real {wanted}")
 
 
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 needs_no_te = pytest.mark.skipif(TE_VERSION is not None, reason="needs a Python without TE")
 
 

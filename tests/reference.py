@@ -143,7 +143,7 @@ def mx_quantize(x, element, block=32, scale="e8m0", rounding="rceil", axis=-1, s
 
 
 @np.errstate(all="ignore")
-def nvfp4_quantize(x, square=False):
+def nvfp4_quantize(x, square=False, divides_first=False):
     """TE's documented float32 steps, for a matrix of whole blocks."""
     f32 = np.float32
     blocks = as_numpy(x).reshape(x.shape[0], -1, 16)
@@ -151,7 +151,8 @@ def nvfp4_quantize(x, square=False):
     if square:
         amax = amax.reshape(-1, 16, amax.shape[1]).max(1).repeat(16, 0)
     to_tensor = f32(2688) / amax.max() if amax.max() else f32(1)
-    scales = np.minimum(amax * (to_tensor * f32(1 / 6)), 448).astype(TYPES["e4m3"])
+    wanted = amax / f32(6) * to_tensor if divides_first else amax * (to_tensor * f32(1 / 6))
+    scales = np.minimum(wanted, 448).astype(TYPES["e4m3"])
     factors = np.minimum(1 / (scales.astype(f32) * (1 / to_tensor)), np.finfo(f32).max)
     codes = np.clip(blocks * factors[..., None], -6, 6).astype(TYPES["e2m1"])
     values = codes.astype(f32) * (scales.astype(f32) * amax.max() * f32(1 / 2688))[..., None]

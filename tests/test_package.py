@@ -104,7 +104,7 @@ def test_the_fine_tuning_example(tmp_path, text):
     pytest.importorskip("transformers")
     command = (sys.executable, ROOT / "examples/fine_tune.py", text, "--from-scratch", "--steps=5")
     result = run(*command, cwd=tmp_path)
-    assert "O2, converted layers: 6.00 bytes" in result.stdout
+    assert "O2: 6.13 bytes" in result.stdout
     assert (tmp_path / "fine_tune.png").stat().st_size
     text.write_text("Too wide.", "utf-16")
     assert "as UTF-8" in run(*command, cwd=tmp_path, check=False).stderr

@@ -179,5 +179,4 @@ def broadcast_weights(model: nn.Module, source_rank: int, group: Group) -> None:
             if isinstance(param, ScalingParameter) and can_send(param, group):
                 for part in param.packed.buffers():
                     dist.broadcast(part, source_rank, group)
-                param._storage.seed = None
                 param._storage.changed()

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from te_overlay.distributed import averaging
+from te_overlay.nn.gradient import LowBitGradient
 from te_overlay.nn.parameter import ScalingParameter
 
 
@@ -133,6 +134,8 @@ class _Exchange:
         by_kind: dict[bool, list[Tensor]] = {True: [], False: []}
         for param, gradient in zip(params, bucket.gradients(), strict=True):
             by_kind[averaging.travels_in_low_bits(param) and not self.is_exact].append(gradient)
+            if self.is_exact and isinstance(param.grad, LowBitGradient):
+                param.grad.widen()  # Or a rank that added nothing to it would round the average.
         counts = [is_training or self.ddp._divide_by_initial_world_size, sums]
         return averaging.Average(by_kind[True], by_kind[False], counts, self.ddp.process_group)
 

@@ -108,7 +108,7 @@ mx_quantize = _define(
     "Tensor input, str source, str element, str scale, int block, str rounding, str layout, "
     "Tensor(a!)? codes, Tensor(b!)? scales, Tensor(c!)? codes_t, Tensor(d!)? scales_t, "
     "Tensor? source_scale_inv=None, Tensor? tensor_amax=None, Tensor? seeds=None, "
-    "Tensor? skip=None, int height=1",
+    "Tensor? skip=None, int height=1, float least_amax=0.",
 )
 
 mx_dequantize = _define(

@@ -132,12 +132,16 @@ def _detached(x: Tensor) -> Tensor:
 
 @traced_whole("quantize(Tensor x, str spec, Tensor? seeds) -> Tensor")
 def _quantize(x: Tensor, spec: Spec, seeds: Tensor | None) -> MXTensor:
-    return attached(quantizing.quantize(packed_of(_detached(x)), spec, seeds), x.dtype, x)
+    return attached(
+        quantizing.quantize(packed_of(_detached(x)), spec, quantizing.Options(seeds)), x.dtype, x
+    )
 
 
 @traced_whole("quantize_both(Tensor x, str spec, Tensor? seeds) -> (Tensor, Tensor)")
 def _quantize_both(x: Tensor, spec: Spec, seeds: Tensor | None) -> tuple[MXTensor, MXTensor]:
-    rows, columns = quantizing.quantize_both(packed_of(_detached(x)), spec, seeds)
+    rows, columns = quantizing.quantize_both(
+        packed_of(_detached(x)), spec, quantizing.Options(seeds)
+    )
     return attached(rows, x.dtype, x), attached(columns, x.dtype, x)
 
 

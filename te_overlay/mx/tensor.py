@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from te_overlay.formats import ELEMENTS, SCALES
+from te_overlay.formats import ELEMENTS, SCALES, WIDE
 from te_overlay.mx import block_format, saved_form
 from te_overlay.mx.block_format import Block, BlockFormat, Element
 from te_overlay.tensor import (
@@ -23,8 +23,6 @@ from te_overlay.tensor import (
 )
 from te_overlay.tensor.packed import span_of
 from te_overlay.tensor.tracing import traced_whole
-
-_Float = float  # MXTensor has a method of that name.
 
 
 @saved.saved_as("te_overlay.mx")
@@ -47,9 +45,9 @@ class MXTensor(QuantizedTensor):
         shape: Sequence[int] | None = None,
         axis: int | None = None,
         layout: str = "plain",
-        tensor_amax: Tensor | None = None,
-        weight_scale_2: Tensor | None = None,
-        weight_global_scale: Tensor | None = None,
+        tensor_amax: Tensor | float | None = None,
+        weight_scale_2: Tensor | float | None = None,
+        weight_global_scale: Tensor | float | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> "MXTensor":
         """Wraps existing buffers, after checking their sizes.
@@ -64,8 +62,10 @@ class MXTensor(QuantizedTensor):
         if len(given) > 1:
             raise ValueError("give one of tensor_amax, weight_scale_2 and weight_global_scale")
         kind, overall = given[0] if given else (None, None)
-        if scale is None and scales.dtype == torch.float32:
-            scale = "float32"
+        if isinstance(overall, int | float):
+            overall = codes.new_full((), overall, dtype=torch.float32)
+        if scale in (None, "float32") and scales.dtype in WIDE:
+            scale, scales = "float32", scales.float()
         two_level = True if given else None
         format = block_format.resolve(
             element, {"block": block, "scale": scale, "two_level": two_level}
@@ -120,11 +120,7 @@ class MXTensor(QuantizedTensor):
 
     # The values
 
-    def float(self) -> Tensor:
-        """`dequantize()`, except that `Module.float()` leaves a parameter quantized."""
-        return self.to(torch.float32) if isinstance(self, torch.nn.Parameter) else self.dequantize()
-
-    def value_at(self, *index: int, zero_is_zero: bool = False) -> _Float:
+    def value_at(self, *index: int, zero_is_zero: bool = False) -> float:
         """One element's value. Only its row, or the rows of its block, are decoded."""
         if len(index) != self.ndim:
             raise IndexError(f"expected {self.ndim} indices, not {len(index)}")
@@ -183,15 +179,14 @@ class MXTensor(QuantizedTensor):
         """Its buffers, if writing to them changes this view, and nothing outside it."""
         whole, part = self._storage.packed, self.packed
         if self._steps:
-            pairs = zip(whole.buffers(), part.buffers(), strict=True)
-            if not all(a.untyped_storage() is b.untyped_storage() for a, b in pairs):
+            if not part.shares_memory_with(whole):
                 self._refuse_write("its scales are swizzled together with the others")
             if whole.overall is not None and self.numel() != math.prod(whole.shape):
                 self._refuse_write("it shares its second scale with the rest")
         return part
 
     def _refuse_write(self, reason: str) -> NoReturn:
-        raise RuntimeError(f"cannot write to this part of an MXTensor: {reason}")
+        raise RuntimeError(f"cannot write to this part of an MXTensor: {reason}; write all of it")
 
     # The saved form
 
@@ -203,7 +198,9 @@ class MXTensor(QuantizedTensor):
 
     def __setstate__(self, state: saved.State) -> None:
         packed, dtype, requires_grad, is_parameter = saved_form.read(state)
-        self._become(self.wrap(packed, dtype))
+        loaded = self.wrap(packed, dtype)
+        torch._C._swap_tensor_impl(self, loaded)  # `data =` would refuse another kind of device.
+        self._storage = loaded._storage
         self.requires_grad_(requires_grad)
         if is_parameter:
             self._is_param = True

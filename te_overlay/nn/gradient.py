@@ -47,12 +47,15 @@ class LowBitGradient(HiddenFromCompilers, QuantizedTensor):
     def of(cls, values: Tensor) -> "LowBitGradient":
         return cls.wrap(quantizing.quantize(packed_of(values), SPEC), values.dtype)
 
-    def writable(self) -> tuple[Tensor, Callable[[], None]]:
+    def widen(self) -> None:
         storage = self._storage
         with torch.inference_mode(self.is_inference()):
             is_wide = not storage.packed.spec.block
             storage.replace(storage.packed if is_wide else Packed.unquantized(storage.decoded()))
-        memory = views.replay(self._steps, storage.packed.codes)
+
+    def writable(self) -> tuple[Tensor, Callable[[], None]]:
+        self.widen()
+        memory = views.replay(self._steps, self._storage.packed.codes)
         values = memory.float()
 
         def store() -> None:

@@ -1,6 +1,6 @@
 """A linear layer whose three GEMMs take quantized operands, and which saves only those."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, NoReturn, Protocol
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from te_overlay import gemm
 from te_overlay.gemm import grouped
-from te_overlay.nn.quantizers import Quantized
 from te_overlay.nn.recipes import RECIPES, Recipe
 from te_overlay.padding.functional import compute_dtype
 from te_overlay.tensor import Packed, QuantizedTensor, Spec, dequantized, packed_of, views
@@ -17,10 +16,6 @@ from te_overlay.tensor.tracing import traced_whole
 
 class Call(NamedTuple):
     recipe: Recipe
-    quantized_weight: Quantized | None = None  # Saves quantizing the weight again.
-    # Gets the weight's gradient in float32, and returns what autograd should have instead.
-    take_weight_gradient: Callable[[Tensor], Tensor | None] | None = None
-    after_backward: Callable[[], object] | None = None
     offsets: Tensor | None = None  # For a stack of experts' weights: where each one's rows end.
 
 
@@ -92,7 +87,7 @@ class _QuantizedLinear(torch.autograd.Function):
         # Blocks down a column would span experts, so their gradient is summed from the rows.
         is_grouped = call.offsets is not None
         inputs = call.recipe.input(packed_of(x), True, for_weight and not is_grouped)
-        weights = call.quantized_weight or call.recipe.weight(packed_of(weight), True, for_input)
+        weights = call.recipe.weight(packed_of(weight), True, for_input)
         kept = (
             inputs[not is_grouped] if for_weight else None,
             weights.columns if for_input else None,
@@ -102,7 +97,7 @@ class _QuantizedLinear(torch.autograd.Function):
         # Through save_for_backward, so that checkpointing and offloading see them.
         ctx.save_for_backward(anchor, *(part for each in kept for part in (each or [None] * 3)[:3]))
         ctx.forms = [each and (each.spec, each.shape) for each in kept]
-        ctx.call, ctx.weight_dtype = call._replace(quantized_weight=None), weight.dtype
+        ctx.call, ctx.weight_dtype = call, weight.dtype
         ctx.weight = weight if isinstance(weight, QuantizedTensor) else None
         result = _product(inputs.rows, _turned(weights.rows), x.dtype, call.offsets, bias)
         # Detached, because autograd forbids in-place operations on a view that was made here.
@@ -127,8 +122,6 @@ class _QuantizedLinear(torch.autograd.Function):
                     # A gradient penalty differentiates this one. Quantization passes it through.
                     exact = upstream @ dequantized(ctx.weight, upstream.dtype)
                     of_input = of_input.detach() + (exact - exact.detach())
-        if ctx.call.after_backward:
-            ctx.call.after_backward()
         return of_input, of_weight, upstream.sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
@@ -148,10 +141,6 @@ def _gradients(
         dtype = torch.bfloat16 if upstream.dtype == torch.bfloat16 else torch.float32
         return of_input, grouped.sum_by_group(
             rows.dequantize(dtype), inputs.dequantize(dtype), offsets
-        )
-    if call.take_weight_gradient:
-        return of_input, call.take_weight_gradient(
-            _product(_turned(columns), inputs, torch.float32)
         )
     return of_input, _product(_turned(columns), inputs, ctx.weight_dtype)
 

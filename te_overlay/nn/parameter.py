@@ -15,7 +15,7 @@ from te_overlay.nn.weight_storage import WeightStorage
 from te_overlay.scaling import QType, ScalingMeta, ScalingTensor
 from te_overlay.scaling.dtypes import QTYPE_BY_FORMAT, format_of
 from te_overlay.tensor import Packed, QuantizedTensor, dequantized, is_plain, saved, tracing
-from te_overlay.tensor.subclass import HiddenFromCompilers
+from te_overlay.tensor.subclass import HiddenFromCompilers, has_other_holders
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -167,9 +167,8 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
         old = self._storage
         packed, has_shape = old.current(), new.shape == self.shape and not self._steps
         if has_shape and new.device == self.device:
-            old.mirror = None
-            old.write((), new.float(), is_copy=True)
-            storage = old
+            storage = old.twin()  # The old one is left to its views.
+            storage.write((), new.float(), is_copy=True)
         else:
             storage = WeightStorage.of(new, packed.spec.element)
             storage.recipe = old.recipe
@@ -200,9 +199,8 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         if not self.is_parameter:
             return self.real_values(torch.float32).to(self.dtype).requires_grad_(self.requires_grad)
-        old = self._storage
-        seed = None if old.seed is None else old.seed.clone()
-        storage = WeightStorage(self.packed.mapped(torch.clone), seed=seed, recipe=old.recipe)
+        storage = self._storage.twin()
+        storage.packed = self.packed.mapped(torch.clone) if self._steps else storage.packed
         twin = memo[id(self)] = self.holding(storage, self.dtype, self.requires_grad)
         for name, value in self.user_attributes().items():
             setattr(twin, name, copy.deepcopy(value, memo))
@@ -265,6 +263,10 @@ for _name in ("to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16"
 def convert_in_place(param: nn.Parameter, converted: ScalingParameter) -> None:
     """`param` becomes `converted`, and keeps its identity, attributes, hooks and gradient."""
     gradient, attributes = param.grad, dict(vars(param))
+    # An earlier state_dict goes on standing for the weight.
+    if param.nbytes == param.untyped_storage().nbytes() and has_other_holders(param):
+        converted._storage.mirror = param.data
+        converted._storage.changed()
     torch.utils.swap_tensors(param, converted)
     assert isinstance(param, ScalingParameter)
     for name, value in attributes.items():

@@ -12,7 +12,6 @@ from te_overlay.formats import Format
 from te_overlay.kernels import casts, ops
 from te_overlay.mx.quantization import random_seeds
 from te_overlay.padding.functional import padded
-from te_overlay.scaling.current import current_scale
 from te_overlay.tensor import Packed, quantizing, tracing
 
 
@@ -27,71 +26,25 @@ class Quantizer(Protocol):
     def __call__(self, x: Packed, rows: bool, columns: bool) -> Quantized: ...
 
 
-def unquantized(x: Packed, rows: bool, columns: bool) -> Quantized:
-    return Quantized(x, x)
-
-
 @dataclasses.dataclass(frozen=True)
-class _PerTensor:
+class PowerOfTwoScaling:
+    """One scale for the tensor, by a ScalingTensor's own rule. It reads such a tensor once."""
+
     format: Format
 
     def __call__(self, x: Packed, rows: bool, columns: bool) -> Quantized:
         # Only the native GEMM needs its own transposed copy.
         transposes = columns and len(x.shape) == 2 and hardware.FP8 in hardware.gemms_on(x.device)
+        x, name = Packed.unquantized(x.dequantize()) if x.spec.block else x, self.format.name
         codes = casts.empty_codes(x.codes) if rows or not transposes else None
         transposed = casts.empty_transposed_codes(x.codes) if transposes else None
         scale_inv = x.codes.new_ones(1, dtype=torch.float32)
-        self._cast(x, codes, transposed, scale_inv)
-        pair, name = (codes, codes if transposed is None else transposed.t()), self.format.name
-        return Quantized(*(c if c is None else Packed.per_tensor(c, name, scale_inv) for c in pair))
-
-    def _cast(
-        self, x: Packed, codes: Tensor | None, transposed: Tensor | None, scale_inv: Tensor
-    ) -> None:
-        raise NotImplementedError
-
-
-@dataclasses.dataclass(frozen=True)
-class DelayedScaling(_PerTensor):
-    """Casts with a given scale, and raises `amax` for whoever chooses the next one."""
-
-    scale: Tensor
-    amax: Tensor
-
-    def _cast(
-        self, x: Packed, codes: Tensor | None, transposed: Tensor | None, scale_inv: Tensor
-    ) -> None:
-        scale, amax = self.scale.to(x.device), self.amax.to(x.device)
-        ops.cast(_values(x), self.format.name, codes, transposed, scale, amax, scale_inv)
-        if amax is not self.amax:
-            self.amax.copy_(amax)
-
-
-@dataclasses.dataclass(frozen=True)
-class CurrentScaling(_PerTensor):
-    power_of_two: bool = False
-    epsilon: float = 0.0
-
-    def _cast(
-        self, x: Packed, codes: Tensor | None, transposed: Tensor | None, scale_inv: Tensor
-    ) -> None:
-        values = _values(x)
-        scale = current_scale(values, self.format, self.power_of_two, self.epsilon)
-        ops.cast(values, self.format.name, codes, transposed, scale, None, scale_inv)
-
-
-@dataclasses.dataclass(frozen=True)
-class PowerOfTwoScaling(_PerTensor):
-    """A ScalingTensor's own rule. It reads such a tensor once."""
-
-    def _cast(
-        self, x: Packed, codes: Tensor | None, transposed: Tensor | None, scale_inv: Tensor
-    ) -> None:
-        x = Packed.unquantized(x.dequantize()) if x.spec.block else x
         ops.cast_dynamic(
-            x.codes, x.spec.element, self.format.name, codes, transposed, x.scales, x.overall,
-            None, None, scale_inv,
+            x.codes, x.spec.element, name, codes, transposed, x.scales, x.overall, None, None,
+            scale_inv,
         )  # fmt: skip
+        pair = (codes, codes if transposed is None else transposed.t())
+        return Quantized(*(c if c is None else Packed.per_tensor(c, name, scale_inv) for c in pair))
 
 
 def _values(x: Packed) -> Tensor:
@@ -112,10 +65,13 @@ class BlockScaling:
             self.format.spec(len(x.shape), axis, "nvidia" if is_swizzled else "plain")
             for axis in (-1, -2)
         )
-        seeds = functools.partial(random_seeds, x.codes, self.stochastic)
+
+        def seeds() -> quantizing.Options:
+            return quantizing.Options(random_seeds(x.codes, self.stochastic))
+
         if rows and columns and not self.hadamard:
             return Quantized(*quantizing.quantize_both(x, along_rows, seeds()))
-        mixed = Packed.unquantized(_rotated(_values(x))) if columns and self.hadamard else x
+        mixed = Packed.unquantized(rotated(_values(x))) if columns and self.hadamard else x
         return Quantized(
             quantizing.quantize(x, along_rows, seeds()) if rows else None,
             quantizing.quantize(mixed, along_columns, seeds()) if columns else None,
@@ -127,20 +83,23 @@ _SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 
 
 @functools.cache
-def _rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
+def _rotation(device: torch.device, dtype: torch.dtype, is_signed: bool) -> Tensor:
     """Orthogonal: Sylvester's 16 x 16 Hadamard matrix, with signs, over 4."""
+    signs = _SIGNS if is_signed else (1,) * 16
     rows = [
-        [sign * (-1) ** (i & j).bit_count() / 4 for j, sign in enumerate(_SIGNS)] for i in range(16)
+        [sign * (-1) ** (i & j).bit_count() / 4 for j, sign in enumerate(signs)] for i in range(16)
     ]
     with torch.inference_mode(False):
         return torch.tensor(rows, dtype=dtype, device=device)
 
 
-def _rotated(x: Tensor) -> Tensor:
+def rotated(x: Tensor, is_signed: bool = True) -> Tensor:
     """Mixes each 16 rows, which spreads an outlier over its block. Zeros complete the last 16."""
     x = padded(x, -len(x) % 16, 0)
     # float16 could overflow, and a CPU is faster in float32.
     dtype = torch.bfloat16 if x.is_cuda and x.dtype == torch.bfloat16 else torch.float32
-    rotation = (_rotation.__wrapped__ if tracing.is_traced(x) else _rotation)(x.device, dtype)
+    rotation = (_rotation.__wrapped__ if tracing.is_traced(x) else _rotation)(
+        x.device, dtype, is_signed
+    )
     mixed = rotation @ x.to(dtype).reshape(len(x) // 16, 16, x.shape[1])
     return mixed.reshape(x.shape).to(torch.bfloat16 if x.dtype == torch.bfloat16 else dtype)

@@ -15,17 +15,19 @@ from te_overlay.tensor.views import Step
 # A copy that changes the values by more than this share of their size replaces them, as loading a
 # checkpoint does, and is rounded to nearest.
 _REPLACING_CHANGE = 1 / 128
+_ODD = 0x9E3779B1  # Keeps the seeds of near checksums apart.
 
 
 @dataclasses.dataclass(eq=False)
 class WeightStorage(Storage):
     """One scale for the tensor. Its buffers never move.
 
-    Writes are rounded at random, so that small ones add up. The seed counts the writes that needed
-    rounding, so replicas that make the same writes stay the same.
+    Writes are rounded at random, so that small ones add up. The noise comes from the values that
+    are written, so equal replicas stay equal, whatever each of them did before.
     """
 
-    seed: Tensor | None = None
+    # Rounded writes since the whole weight last changed. Repeating one must not repeat its noise.
+    attempts: Tensor | None = None
     # A plain tensor that stands for this memory: a state_dict's, or one that was assigned to
     # `.data`. The two are kept equal for as long as anyone else holds it.
     mirror: Tensor | None = None
@@ -54,10 +56,8 @@ class WeightStorage(Storage):
         is_released = not has_other_holders(mirror)
         with torch.no_grad():
             if not torch.equal(self.packed.dequantize(mirror.dtype), mirror):
-                # While it is held, the same seed keeps rounding the same values the same way.
-                inexact = self._store_whole(self.read(()))
-                if is_released:
-                    self._seed().add_(inexact)
+                # While it is held, the same values keep being rounded the same way.
+                (self._write_whole if is_released else self._store_whole)(self.read(()))
         if is_released:
             self.mirror = None
         return self.packed
@@ -91,16 +91,18 @@ class WeightStorage(Storage):
         ):
             raise RuntimeError("cannot write to a view whose elements share memory")
         if steps:
-            self._seed().add_(self._store_part(steps, values))
+            self._write_part(steps, values)
         elif is_copy:
             change = (values - self.read(())).abs().mean()
             is_replaced = ~(change <= values.abs().mean() * _REPLACING_CHANGE)
-            inexact = self._store_whole(values, to_nearest=is_replaced.float())
-            # After a broadcast or a checkpoint, replicas agree on the seed as well.
-            self._seed().add_(1).mul_(inexact & ~is_replaced)
+            self._write_whole(values, to_nearest=is_replaced.float())
         else:
-            self._seed().add_(self._store_whole(values))
-        self._write_mirror(steps, values)
+            self._write_whole(values)
+
+    def twin(self) -> "WeightStorage":
+        attempts = self.attempts if self.attempts is None else self.attempts.clone()
+        packed = self.current().mapped(torch.clone)
+        return dataclasses.replace(self, packed=packed, attempts=attempts, mirror=None)
 
     def ignores_copy(self, values: Tensor, shown: torch.dtype) -> bool:
         """Whether this is an expected broadcast, which would only drop the bits not shown."""
@@ -110,25 +112,32 @@ class WeightStorage(Storage):
     def changed(self) -> None:
         """Call after a kernel has written the buffers."""
         torch.autograd.graph.increment_version(self.packed.buffers())
-        if self.mirror is not None:
-            self._write_mirror((), self.packed.dequantize(self.mirror.dtype))
+        if self.attempts is not None:
+            self.attempts.zero_()
+        self._refresh_mirror(())
 
     def _part(self, steps: Sequence[Step]) -> Packed:
         return views.follow(steps, self.packed) or self.packed
 
-    def _seed(self) -> Tensor:
-        if self.seed is None:
+    def _attempts(self) -> Tensor:
+        if self.attempts is None:
             with torch.inference_mode(False):
-                self.seed = self.packed.codes.new_zeros((), dtype=torch.int64)
-        return self.seed
+                self.attempts = self.packed.codes.new_zeros((), dtype=torch.int64)
+        return self.attempts
 
-    def _write_mirror(self, steps: Sequence[Step], values: Tensor) -> None:
+    def _refresh_mirror(self, steps: Sequence[Step]) -> None:
         if self.mirror is not None:
             with torch.inference_mode(self.mirror.is_inference()), torch.no_grad():
                 dense = self.mirror.contiguous()
-                views.replay(steps, dense).copy_(values)
+                views.replay(steps, dense).copy_(self._part(steps).dequantize(dense.dtype))
                 if dense is not self.mirror:
                     self.mirror.copy_(dense)
+
+    def _write_whole(self, values: Tensor, to_nearest: Tensor | None = None) -> None:
+        before = _checksum(self.packed.codes)
+        inexact = self._store_whole(values, to_nearest)
+        self._attempts().add_(inexact).mul_(_checksum(self.packed.codes) == before)
+        self._refresh_mirror(())
 
     def _scale_for(self, amax: Tensor) -> Tensor:
         scale, stored = amax.new_ones(1), formats.BY_NAME[self.packed.spec.element]
@@ -150,7 +159,7 @@ class WeightStorage(Storage):
         scale_inv.copy_((1 / scale + (largest * 0 if spec.bits == 8 else 0)).view_as(scale_inv))
         return inexact
 
-    def _store_part(self, steps: Sequence[Step], values: Tensor) -> Tensor:
+    def _write_part(self, steps: Sequence[Step], values: Tensor) -> None:
         codes, scale_inv, amax, spec, _ = self._part(steps)
         assert scale_inv is not None and amax is not None
         largest = torch.maximum(amax, _amax(values))
@@ -158,10 +167,10 @@ class WeightStorage(Storage):
         if not (largest.isfinite() & (scale * scale_inv == 1)).item():
             whole = self.read(()).contiguous()
             views.replay(steps, whole).copy_(values)
-            return self._store_whole(whole)
-        inexact = self._encode(values, codes, scale, None)
+            return self._write_whole(whole)
+        self._attempts().add_(self._encode(values, codes, scale, None))
         amax.copy_(torch.maximum(amax, _amax(codes, spec.element) / scale))
-        return inexact
+        self._refresh_mirror(steps)
 
     def _encode(
         self, values: Tensor, codes: Tensor, scale: Tensor, to_nearest: Tensor | None
@@ -169,10 +178,15 @@ class WeightStorage(Storage):
         element = self.packed.spec.element
         scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if element != "float32":
-            ops.round_at_random(scaled, element, scale, self._seed(), to_nearest)
+            seed = _checksum(scaled) * _ODD + self._attempts()
+            ops.round_at_random(scaled, element, scale, seed, to_nearest)
         ops.cast(scaled, element, codes, None, None, None, None)
         torch.autograd.graph.increment_version(codes)
         return (ops.dequantize(codes, element, 1 / scale, torch.float32) != values).any()
+
+
+def _checksum(values: Tensor) -> Tensor:
+    return values.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[values.itemsize]).sum()
 
 
 def _amax(values: Tensor, element: str | None = None, finite_only: bool = False) -> Tensor:

@@ -113,7 +113,7 @@ class LBAdam(torch.optim.Optimizer):
             state, weight = self.state[param], param.packed
             if not state:
                 state.update(moments.zeros(param, self.exp_avg_sq_dtype), step=0)
-            elif not isinstance(state["step"], int):  # It was converted after its first step.
+            elif not self._is_adopted(state):  # It was converted late, or a moment was replaced.
                 state = self.state[param] = self.adopted(param, state)
             step = state["step"] = state["step"] + 1
             stored = (
@@ -138,6 +138,12 @@ class LBAdam(torch.optim.Optimizer):
         for param in stepped:
             param._storage.changed()
         torch.autograd.graph.increment_version(stepped)
+
+    def _is_adopted(self, state: StateDict) -> bool:
+        is_plain_wanted = self.exp_avg_sq_dtype == torch.float32
+        second = state.get(moments.SECOND_ROOT) if SECOND not in state else state[SECOND]
+        kinds = type(state[FIRST]) is Tensor, type(second) is Tensor
+        return type(state["step"]) is int and kinds == (is_plain_wanted, is_plain_wanted)
 
     def _step_plain(self, group: StateDict) -> None:
         by_fusion = defaultdict(list)

@@ -2,6 +2,6 @@
 
 from te_overlay.overrides.installer import install, stand_in_for_te, status, uninstall
 from te_overlay.overrides.msamp.names import initialize
-from te_overlay.overrides.te.te2.mxfp8 import from_te, to_te
+from te_overlay.overrides.te.functions.conversion import from_te, to_te
 
 __all__ = ["from_te", "initialize", "install", "stand_in_for_te", "status", "to_te", "uninstall"]

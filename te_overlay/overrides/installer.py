@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,9 +15,11 @@ from torch.utils.hooks import RemovableHandle
 from te_overlay.distributed import ddp
 from te_overlay.overrides.msamp import names as msamp
 from te_overlay.overrides.patching import importing, patch
-from te_overlay.overrides.patching.patch import Outcome, Release, State, Supplied
+from te_overlay.overrides.patching.patch import Outcome, State, Supplied
 from te_overlay.overrides.te import stand_ins
-from te_overlay.overrides.te.table import CPP_EXTENSIONS, GROUPS, OLD_TEX, TE, TE_PYTORCH, TEX
+from te_overlay.overrides.te.table import CUDA_MEANS_CPU, GROUPS
+from te_overlay.overrides.te.types import OLD_TEX, TE, TE_PYTORCH, TEX, te_release
+from te_overlay.overrides.te.without_gpu import CudaMeansCpu
 
 _log = logging.getLogger("te_overlay")
 
@@ -63,7 +64,7 @@ class _Overlay:
             if name not in stand_ins.STANDALONE:
                 raise ModuleNotFoundError(stand_ins.needs_real_te(name), name=top)
             return self._supply(name, stand_ins.fill_standalone)
-        if name in (TE, TE_PYTORCH):
+        if name in (TE, TE_PYTORCH) or (top == TE and self.cuda_means_cpu is not None):
             spec = importing.real_spec(name, path, self)
             if spec is not None:
                 importing.watch(spec, partial(self._watch_te, name))
@@ -121,24 +122,31 @@ class _Overlay:
         try:
             run()
         except Exception as error:
-            self._note_failure(error)  # TE's own __init__ may swallow it.
+            if name in (TE, TE_PYTORCH):
+                self._note_failure(error)  # TE's own __init__ may swallow it.
             raise
         finally:
             self.te_is_loading = was_loading
         if name == TE_PYTORCH and self in sys.meta_path:
             self.patch_te()
+        elif self.cuda_means_cpu is not None:
+            self.cuda_means_cpu.extend_to({name: sys.modules[name]})
+
+    @property
+    def cuda_means_cpu(self) -> CudaMeansCpu | None:
+        change = self.outcomes.get(CUDA_MEANS_CPU.target, _UNPATCHED).change
+        return change if isinstance(change, CudaMeansCpu) else None
 
     def patch_te(self) -> None:
         self.te_failure = None
-        release = _te_release()
+        release = te_release()
         self.te_major = release[0]
         for group in GROUPS:
             outcomes = patch.apply(group, release)
+            # Of the groups that name a target, one at most is for this release.
             for target, outcome in outcomes.items():
-                # Of the groups that name a target, one at most is for this release.
-                if self.outcomes.get(target, _UNPATCHED).state == "skipped" and (
-                    target not in self.outcomes or group.first <= release
-                ):
+                if group.is_for(release) or target not in self.outcomes:
+                    self.outcomes.pop(target, None)  # They are undone in the reverse order.
                     self.outcomes[target] = outcome
             if failures := {o.reason for o in outcomes.values() if o.state == "failed"}:
                 _log.warning(
@@ -178,15 +186,6 @@ class _Overlay:
 
 _UNPATCHED = Outcome("skipped", "")
 _overlay = _Overlay()
-
-
-def _te_release() -> Release:
-    """A TE that gives no version is taken for the latest that we know of its kind."""
-    found = re.match(r"(\d+)\.(\d+)", str(getattr(sys.modules.get(TE), "__version__", "")))
-    if found:
-        return int(found[1]), int(found[2])
-    major = 1 if hasattr(sys.modules.get(CPP_EXTENSIONS), "cast_to_fp8") else 2
-    return max(group.last for group in GROUPS if group.last[0] == major)
 
 
 def install() -> None:

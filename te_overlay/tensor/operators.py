@@ -80,12 +80,12 @@ def _view(func: OpOverload, args: tuple, kwargs: dict) -> object:
     x, arguments = args[0], args[1:]
     if not isinstance(x, QuantizedTensor) or func.name().startswith("aten::_nested"):
         return on_real_values(func, args, kwargs)
+    if func is aten.as_strided.default and x._steps and arguments[2:] not in ((), (None,)):
+        raise RuntimeError("a view of a quantized tensor shows no offset, so as_strided takes none")
     # torch checks the arguments, and works out the strides, on a tensor without data.
     with torch.utils._python_dispatch._disable_current_modes():
         blank = torch.empty(x._storage.extent(), device="meta")
-        result = func(
-            blank.as_strided(x.shape, x.stride(), x.storage_offset()), *arguments, **kwargs
-        )
+        result = func(blank.as_strided(x.shape, x.stride()), *arguments, **kwargs)
     blanks = [result] if isinstance(result, Tensor) else result
     outputs = []
     with torch.inference_mode(x.is_inference()):

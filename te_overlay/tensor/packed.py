@@ -58,6 +58,10 @@ class Packed(NamedTuple):
         scales, overall = (x if x is None else function(x) for x in (self.scales, self.overall))
         return Packed(function(self.codes), scales, overall, self.spec, self.shape)
 
+    def shares_memory_with(self, other: "Packed") -> bool:
+        pairs = zip(self.buffers(), other.buffers(), strict=True)
+        return all(a.untyped_storage() is b.untyped_storage() for a, b in pairs)
+
     def check(self) -> None:
         """Raises unless a block-scaled tensor's buffers agree with its shape and spec."""
         spec, scales, overall = self.spec, self.block_scales, self.overall

@@ -1,6 +1,7 @@
 """From values to blocks."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,16 @@ from te_overlay.tensor.spec import Spec
 MAX_BLOCK = 1 << 16
 
 Device = torch.device | str | int | None
+
+
+class Options(NamedTuple):
+    seeds: Tensor | None = None  # Two of them turn stochastic rounding on.
+    amax: Tensor | None = None  # For a two-level format, in place of the tensor's own.
+    least_amax: float = 0.0  # of a block with a float32 scale
+    skip: Tensor | None = None  # 1.0 leaves the outputs as they are.
+
+
+_USUAL = Options()
 
 
 def empty(shape: Sequence[int], spec: Spec, device: Device) -> Packed:
@@ -38,27 +49,26 @@ def _empty_rows(shape: Sequence[int], spec: Spec, device: Device) -> Packed:
     return Packed(codes, scales, overall, spec, shape)
 
 
-def quantize(source: Packed, spec: Spec, seeds: Tensor | None = None) -> Packed:
-    """Two `seeds` turn stochastic rounding on."""
+def quantize(source: Packed, spec: Spec, options: Options = _USUAL) -> Packed:
     source, axis = _readable(source), spec.axis
     values = source.codes
     if axis != -1:
         values, spec = values.movedim(axis, -1), spec._replace(axis=-1)
     rows = _empty_rows(values.shape, spec, values.device)
-    _fill(source, values, [rows], seeds)
+    _fill(source, values, [rows], options)
     return rows if axis == -1 else rows.moved_axis(axis)
 
 
-def quantize_both(source: Packed, spec: Spec, seeds: Tensor | None = None) -> tuple[Packed, Packed]:
+def quantize_both(source: Packed, spec: Spec, options: Options = _USUAL) -> tuple[Packed, Packed]:
     """Packed along the last axis as `spec` says, and along the one before it."""
     if spec.height not in (1, spec.block):
         turned = spec._replace(block=spec.height, height=spec.block, axis=-2)
-        return quantize(source, spec, seeds), quantize(source, turned, seeds)
+        return quantize(source, spec, options), quantize(source, turned, options)
     source = _readable(source)
     values = source.codes
     *leading, rows, columns = shape = values.shape
     pair = [_empty_rows(each, spec, values.device) for each in (shape, (*leading, columns, rows))]
-    _fill(source, values, pair, seeds)
+    _fill(source, values, pair, options)
     return pair[0], pair[1].moved_axis(-2)
 
 
@@ -73,7 +83,7 @@ def quantize_into(source: Packed, outputs: Sequence[Packed], skip: Tensor | None
     for group in [outputs] if is_pair else [(output,) for output in outputs]:
         values = source.codes.movedim(group[0].spec.axis, -1)
         rows = [output.moved_axis(-1) for output in group]
-        _fill(source, values, rows, None, skip, all(map(Packed.is_dense, rows)))
+        _fill(source, values, rows, Options(skip=skip), all(map(Packed.is_dense, rows)))
 
 
 def _readable(source: Packed) -> Packed:
@@ -84,13 +94,13 @@ def _fill(
     source: Packed,
     values: Tensor,
     outputs: list[Packed],
-    seeds: Tensor | None,
-    skip: Tensor | None = None,
+    options: Options,
     is_dense: bool = True,
 ) -> None:
     """The first output takes `values`, and a second one its transpose. Blocks run along rows."""
-    spec = outputs[0].spec
-    amax = _finite_amax(source) if spec.overall and spec.scale in ("e4m3", "e5m3") else None
+    spec, (seeds, amax, least_amax, skip) = outputs[0].spec, options
+    if amax is None and spec.overall and spec.scale in ("e4m3", "e5m3"):
+        amax = finite_amax(source)
 
     # The kernels write dense buffers in their own layouts. Any others are copied afterwards.
     written, layout = outputs, spec.layout
@@ -99,23 +109,26 @@ def _fill(
         plain = spec._replace(layout=layout)
         written = [_empty_rows(output.shape, plain, values.device) for output in outputs]
     second = written[1][:2] if len(written) > 1 else (None, None)
-    is_usual = source.scales is amax is seeds is skip is None and spec.height == 1
+    is_usual = (
+        source.scales is amax is seeds is skip is None and spec.height == 1 and not least_amax
+    )
     ops.mx_quantize(
         values, source.spec.element, spec.element, spec.scale, spec.block, spec.rounding, layout,
         *written[0][:2], *second,
-        *(() if is_usual else (source.scales, amax, seeds, skip, spec.height)),
+        *(() if is_usual else (source.scales, amax, seeds, skip, spec.height, least_amax)),
     )  # fmt: skip
 
     if written is not outputs:
         for output, result in zip(outputs, written, strict=True):
-            _copy(result.codes, output.codes, skip)
-            _copy(result.with_layout(spec.layout).block_scales, output.block_scales, skip)
+            copy_unless(result.codes, output.codes, skip)
+            copy_unless(result.with_layout(spec.layout).block_scales, output.block_scales, skip)
     for output in outputs if spec.overall else ():
         assert output.overall is not None
-        _copy(_overall(spec, amax, values).view(output.overall.shape), output.overall, skip)
+        copy_unless(_overall(spec, amax, values).view(output.overall.shape), output.overall, skip)
 
 
-def _copy(source: Tensor, target: Tensor, skip: Tensor | None) -> None:
+def copy_unless(source: Tensor, target: Tensor, skip: Tensor | None) -> None:
+    """Unless `skip` holds 1.0, which the host does not read."""
     if target.itemsize == 1:
         ops.copy_bytes(source, target, None, skip)
     elif skip is None or skip.numel() == 0:
@@ -124,7 +137,7 @@ def _copy(source: Tensor, target: Tensor, skip: Tensor | None) -> None:
         target.copy_(torch.where(skip.reshape(()) == 1, target, source))
 
 
-def _finite_amax(source: Packed) -> Tensor:
+def finite_amax(source: Packed) -> Tensor:
     """So that a NaN or an infinity spoils only its own block."""
     amax = source.codes.new_zeros((), dtype=torch.float32)
     ops.measure(source.codes, source.spec.element, amax, True)

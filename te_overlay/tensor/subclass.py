@@ -78,6 +78,8 @@ class QuantizedTensor(Tensor):
     _steps: tuple[Step, ...] = ()
     # A compiler asks for a view's buffers after its trace, when the steps can no longer be taken.
     _packed_while_traced: Packed | None = None
+    # The whole's buffers and this view's. A compiler's guards need the same objects each time.
+    _followed: tuple[Packed, Packed] | None = None
 
     def __new__(cls) -> "Self":
         """A blank for pickle to fill."""
@@ -105,9 +107,9 @@ class QuantizedTensor(Tensor):
     def viewing(
         cls, storage: Storage, steps: tuple[Step, ...], like: Tensor, dtype: torch.dtype
     ) -> "Self":
-        """A view that has the shape and strides of `like`."""
+        """A view that has the shape and strides of `like`. torch.compile takes no offset."""
         self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype,
+            cls, like.shape, like.stride(), dtype=dtype,
             device=storage.packed.device, storage_size=0,
         )  # fmt: skip
         torch._C._set_throw_on_mutable_data_ptr(self)
@@ -132,13 +134,24 @@ class QuantizedTensor(Tensor):
     def whole_blocks(self) -> Packed | None:
         """Its buffers, or None for a view that cuts through blocks."""
         packed = self._storage.current()
-        return views.follow(self._steps, packed) if self._steps else packed
+        if not self._steps:
+            return packed
+        if self._followed is not None and self._followed[0] is packed:
+            return self._followed[1]
+        with tracing.outside_faking(packed.codes):
+            part = views.follow(self._steps, packed)
+        if part and not tracing.is_traced(part.codes) and part.shares_memory_with(packed):
+            self._followed = (packed, part)
+        return part
 
     @property
     def packed(self) -> Packed:
         if self._packed_while_traced and not tracing.is_functionalizing():
             return self._packed_while_traced
-        return self.whole_blocks() or Packed.unquantized(self.real_values(torch.float32))
+        if (packed := self.whole_blocks()) is not None:
+            return packed
+        with tracing.outside_faking(self._storage.packed.codes):
+            return Packed.unquantized(self.real_values(torch.float32))
 
     @property
     def spec(self) -> Spec:
@@ -199,8 +212,8 @@ class QuantizedTensor(Tensor):
     def writable(self) -> tuple[Tensor, Callable[[], None]]:
         """Its values in float32, and a function to call once they have been changed in place."""
         raise RuntimeError(
-            f"{self} cannot be changed in place, because rounding would lose small changes. "
-            "Change its dequantize(), and copy_() the result into whole blocks"
+            "a block-scaled tensor cannot be changed in place, because rounding would lose small "
+            "changes. Change its dequantize(), and copy_() the result into the whole tensor"
         )
 
     def assign(self, source: Tensor) -> None:
@@ -211,6 +224,9 @@ class QuantizedTensor(Tensor):
 
     def clear(self) -> None:
         """`zero_`."""
+        packed = self._storage.packed
+        if packed.spec.block and not (self._steps or packed.spec.overall or packed.spec.bits <= 8):
+            return torch._foreach_zero_(packed.buffers())
         self.assign(self._storage.packed.codes.new_zeros((), dtype=torch.float32))
 
     def is_zeroed(self) -> bool:
@@ -236,12 +252,13 @@ class QuantizedTensor(Tensor):
 
     def _become(self, other: "QuantizedTensor") -> None:
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self._storage, self._steps = other._storage, other._steps
+        self._storage, self._steps, self._followed = other._storage, other._steps, None
 
     # It has no memory of its own.
 
     def data_ptr(self) -> NoReturn:
-        raise RuntimeError(
+        # Libraries that look for tied weights expect this kind of RuntimeError.
+        raise NotImplementedError(
             f"a {type(self).__name__} has no memory that holds {self.dtype} values; "
             "use its codes and scales, or dequantize()"
         )
@@ -260,7 +277,7 @@ class QuantizedTensor(Tensor):
     # torch's protocols
 
     def user_attributes(self) -> dict[str, object]:
-        return {k: v for k, v in vars(self).items() if k not in ("_storage", "_steps")}
+        return {k: v for k, v in vars(self).items() if k not in QuantizedTensor.__annotations__}
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         twin = self.wrap(self.packed.mapped(torch.clone), self.dtype)
@@ -271,7 +288,11 @@ class QuantizedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: object) -> str | tuple:
         """Unless a subclass has a saved form, its values are saved, which loads anywhere."""
-        return self.real_values(torch.float32).contiguous().__reduce_ex__(protocol)
+        dtype = self.dtype if self.KEEPS_COPIES_QUANTIZED else torch.float32  # Loses no bits.
+        values = self.real_values(dtype).contiguous().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        plain = torch.nn.Parameter(values, self.requires_grad) if is_parameter else values
+        return plain.__reduce_ex__(protocol)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Spec, torch.dtype]]:
         packed = self.packed

@@ -4,12 +4,13 @@ Dynamo then never reads the Python that builds and takes apart quantized tensors
 later stages run it, and keep the kernels that it calls.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from te_overlay.tensor.spec import Spec
@@ -63,3 +64,13 @@ def is_traced(buffer: torch.Tensor) -> bool:
 
 def is_functionalizing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def outside_faking(buffer: torch.Tensor) -> contextlib.AbstractContextManager:
+    """A compiler asks a real view for its buffers while it fakes all other tensors."""
+    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return (
+        unset_fake_temporarily()
+        if is_faking and not is_traced(buffer)
+        else contextlib.nullcontext()
+    )

@@ -168,6 +168,19 @@ def test_a_weight_that_one_rank_does_not_use():
 
 
 @on_ranks(2)
+def test_accumulating_while_one_rank_leaves_a_weight_out():
+    model, optimizer = make()
+    model.forward = lambda x, is_used: model[2](model[0](x)) if is_used else model[0](x)
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for is_used in (True, dist.get_rank() == 0):
+            ddp(torch.randn(4, 32), is_used).square().sum().backward()
+        assert_replicas_agree([model[2].weight.grad])
+        optimizer.step()
+
+
+@on_ranks(2)
 @pytest.mark.parametrize("short_steps", [0, 2])
 @pytest.mark.parametrize("by_initial_size", [True, False])
 def test_join(short_steps, by_initial_size):

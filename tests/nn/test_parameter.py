@@ -247,3 +247,42 @@ def test_writes_in_compiled_code_land():
         torch.compile(update, backend="aot_eager")(layer)
     assert_same(layers[0].weight, layers[1].weight)
     assert_same(layers[0].weight.grad, layers[1].weight.grad)
+
+
+def test_swapping_data_out_and_back_restores_the_weight():
+    weight = twins()[0].weight
+    before, kept = snapshot(weight), weight.data
+    weight.data = torch.zeros(weight.shape)
+    assert not weight.any() and torch.equal(kept, before)
+    weight.data = kept
+    assert_same(weight, before)
+
+
+def test_a_state_dict_from_before_the_conversion_follows_the_weight():
+    layer = nn.Linear(48, 32)
+    state = layer.state_dict()
+    te_overlay.convert(layer).weight.data.mul_(3)
+    assert_same(state["weight"], layer.weight)
+    state["weight"].zero_()
+    assert not layer.weight.any()
+
+
+@pytest.mark.parametrize("history", ["holds a state_dict", "saved", "swapped", "wrote a row"])
+def test_equal_weights_stay_equal_whatever_each_did_before(history):
+    layers = [te_overlay.convert(nn.Linear(48, 32))]
+    layers.append(copy.deepcopy(layers[0]))
+    for step in range(4):
+        if step == 1:
+            held = layers[0].state_dict()
+            saved = copy.deepcopy(held)
+            if history == "swapped":
+                layers[0].reset_parameters()
+            elif history == "wrote a row":
+                layers[0].weight.data[3] *= 3.3
+            if history in ("swapped", "wrote a row"):
+                layers[0].load_state_dict(saved)
+            if history != "holds a state_dict":
+                del held
+        for layer in layers:
+            layer.weight.data.mul_(0.999)
+    assert_same(layers[0].weight, layers[1].weight)

@@ -238,3 +238,19 @@ def test_the_nan_that_a_gpu_makes_survives_rounding(device):
 def test_options_that_are_refused_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         LBAdamW([scaled(torch.ones(2))], **options)
+
+
+@pytest.mark.parametrize("states", STATES)
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_moments_may_be_reset(states, in_place):
+    param = scaled(torch.ones(4, 40))
+    optimizer = LBAdam([param], lr=0.25, **STATES[states])
+    give(param, torch.full(param.shape, 100.0))
+    optimizer.step()
+    state = optimizer.state[param]
+    for name in set(state) - {"step"}:
+        state[name] = state[name].zero_() if in_place else torch.zeros_like(state[name])
+    state["step"] = 0
+    give(param, -torch.ones(param.shape))
+    optimizer.step()
+    assert param.mean().item() == pytest.approx(1, abs=0.01)

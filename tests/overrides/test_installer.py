@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.helpers import needs_no_te, needs_te, run, run_python
+import te_overlay
+from tests.helpers import TE_VERSION, needs_no_gpu, needs_no_te, needs_te, run, run_python
 
 pytestmark = pytest.mark.te
 
@@ -220,3 +221,75 @@ def test_doctor():
     report = run(sys.executable, "-m", "te_overlay", "doctor").stdout
     assert "torch: 2." in report and "fused_cast_transpose" in report
     assert "bytes equal torch's cast" in report and "DIFFER" not in report
+
+
+# Names that a release lacks, or has its own of.
+NOT_APPLIED = {
+    (
+        1,
+        13,
+    ): "assert_dim_for_all_gather check_fp8_block_scaling_support check_gemm_dims check_mxfp8_support check_nvfp4_support noop_cat",
+    (
+        2,
+        12,
+    ): """_launch_grouped_dbias _noop_cat check_gemm_dims create_empty_quantized_tensor dglu dsituglu fp8_transpose glu
+        multi_tensor_scale_tensor nvfp4_2d_scale_transpose nvfp4_data_transpose scaled_clamped_dswiglu scaled_clamped_swiglu
+        scaled_dsituglu scaled_dsrelu scaled_dswiglu scaled_situglu scaled_srelu scaled_swiglu situglu splits_to_offsets
+        splits_to_offsets_multi""",
+    (2, 21): "_noop_cat assert_dim_for_all_gather fp8_transpose",
+}
+
+
+@pytest.mark.skipif(TE_VERSION not in NOT_APPLIED, reason="needs a real TE that is pinned here")
+@needs_no_gpu
+def test_which_patches_apply(te):
+    from te_overlay.overrides.te.table import GROUPS
+
+    states = {row.target: row.state for row in te_overlay.status()}
+    meant = {each.target for group in GROUPS if group.is_for(TE_VERSION) for each in group.patches}
+    left = {target.rpartition(".")[2] for target in meant if states[target] != "applied"}
+    assert left == set(NOT_APPLIED[TE_VERSION].split()) and "failed" not in states.values()
+
+
+@needs_te()
+def test_a_renamed_attribute_takes_back_its_group_and_no_more():
+    program = """
+        import transformer_engine.pytorch as te
+        del te.utils.assert_dim_for_fp8_exec
+        forward, code = te.Linear.forward, te.Linear.__init__.__code__
+        import te_overlay
+        failed = [row for row in te_overlay.status() if row.state == "failed"]
+        assert failed and all("assert_dim_for_fp8_exec" in row.reason for row in failed)
+        assert te.Linear.forward is forward and te.Linear.__init__.__code__ is code
+    """
+    assert "could not patch" in run_python(program, CAST_WORKS).stderr
+
+
+@needs_no_te
+@pytest.mark.parametrize("version", ["2.99.0", "3.0.0", "unknown"])
+def test_a_te_that_we_do_not_know_still_imports(tmp_path, version):
+    files = {
+        "transformer_engine/__init__.py": f"__version__ = {version!r}",
+        "transformer_engine/pytorch/__init__.py": "class Linear: ...",
+    }
+    program = """
+        import te_overlay, transformer_engine.pytorch as te
+        assert te.Linear and "applied" not in {row.state for row in te_overlay.status()}
+    """
+    run_python(program, PYTHONPATH=write_package(tmp_path, files))
+
+
+@needs_te()
+@needs_no_gpu
+def test_uninstalling_gives_te_its_own_code_back():
+    program = """
+        import pytest, transformer_engine.pytorch as te
+        code = te.Linear.__init__.__code__, te.Linear.__init__.__defaults__
+        import te_overlay
+        assert te.Linear(4, 4).weight.is_cpu
+        te_overlay.uninstall()
+        assert (te.Linear.__init__.__code__, te.Linear.__init__.__defaults__) == code
+        with pytest.raises((AssertionError, RuntimeError)):
+            te.Linear(4, 4)
+    """
+    run_python(program)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 
 import pytest
 import torch
@@ -251,3 +252,28 @@ def test_shared_memory():
     assert isinstance(t, QuantizedTensor)
     with pytest.raises(BufferError, match="dequantize"):
         torch.from_dlpack(t)
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda t: t[1], lambda t: nn.Parameter(t[1]), lambda t: t[2].T]
+)
+def test_a_view_enters_a_compiled_graph(prepare):
+    torch.compiler.reset()
+    x, weight = varied((5, 64)), prepare(mx.quantize(varied((3, 64, 64)), "e4m3"))
+    compiled = torch.compile(
+        lambda x, w: functional.linear(x, w), fullgraph=True, backend="aot_eager"
+    )
+    assert relative_error(compiled(x, weight), x @ weight.dequantize().T) < 1e-6
+
+
+def test_a_part_that_cuts_blocks_is_saved_as_what_it_shows():
+    part = nn.Parameter(mx.quantize(varied((4, 64)).bfloat16(), "e4m3")[:, :48])
+    loaded = through_a_file(part)
+    assert type(loaded) is nn.Parameter and loaded.requires_grad
+    assert torch.equal(loaded, part.dequantize(torch.bfloat16))
+
+
+def test_loading_onto_another_kind_of_device():
+    torch.save(mx.quantize(varied((4, 64)), "nvfp4"), file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="meta")
+    assert (loaded.is_meta, loaded.codes.is_meta, loaded.shape) == (True, True, (4, 64))

@@ -5,8 +5,9 @@
 
 namespace te_overlay {
 
-// Float32 scales are rounded up to a power of two by kCeil.
-enum class Rounding { kCeil, kFloor, kNearest };
+// Float32 scales are rounded up to a power of two by kCeil. With two levels, kNearestQuotient
+// divides the amax before it multiplies, as TE did before 2.14.
+enum class Rounding { kCeil, kFloor, kNearest, kNearestQuotient };
 
 // What the one number for a whole tensor means, in a format with two levels.
 enum class Overall { kAmax, kMultiplier, kDivisor };
@@ -20,6 +21,7 @@ struct BlockFormat {
   Overall overall_is = Overall::kAmax;
   bool zero_is_zero = false;             // AMD's reading of E8M0's byte 0.
   float largest_factor = kLargestFloat;  // TE stops a float32 scale at its input type's limit.
+  float least_amax = 0.0f;               // Of a block with a float32 scale.
 
   // The tuned kernels take these shapes, and the tasks in block_tasks.h take the rest.
   HOST_DEVICE bool is_tuned() const {
@@ -45,7 +47,8 @@ class ScaleRule {
         two_level_(format.overall != nullptr),
         zero_is_zero_(format.zero_is_zero),
         max_(as_float(minifloat(format.element).max())),
-        largest_factor_(format.largest_factor) {
+        largest_factor_(format.largest_factor),
+        least_amax_(format.least_amax) {
     // Floor compares with the element's largest power of two, and the others with its largest
     // value.
     to_scale_ =
@@ -113,6 +116,7 @@ class ScaleRule {
   // The bits of the factor itself, which its stored reciprocal would not give back.
   template <class I>
   HOST_DEVICE I float32_code(I amax) const {
+    amax = at_least(amax, as_int(least_amax_));
     const I ratio = as_int(max_ / as_float(amax));
     const I finite = ratio == kInfinityBits ? splat<I>(as_int(largest_factor_)) : ratio;
     const I code = rounding_ == Rounding::kCeil ? finite & kInfinityBits : finite;
@@ -136,15 +140,17 @@ class ScaleRule {
 
   template <class I>
   HOST_DEVICE I minifloat_code(I amax) const {
-    const bool exact_ratio = two_level_ || rounding_ == Rounding::kFloor;
-    const auto wanted = exact_ratio ? as_float(amax) * to_scale_ : as_float(amax) / max_;
+    const bool multiplies =
+        two_level_ ? rounding_ != Rounding::kNearestQuotient : rounding_ == Rounding::kFloor;
+    const auto wanted =
+        multiplies ? as_float(amax) * to_scale_ : as_float(amax) / max_ * to_tensor_;
     I code = encode_magnitude(magnitude_bits(wanted), scale_);
     const auto got = decode_magnitude(code, scale_);
     if (rounding_ == Rounding::kCeil)
       code = at_most(got < wanted ? code + 1 : code, scale_.max_code);
     if (rounding_ == Rounding::kFloor) code = got > wanted ? code - 1 : code;
     // TE lets a faint block's scale round to zero. Elsewhere only zeros get that scale.
-    const bool may_vanish = two_level_ && rounding_ == Rounding::kNearest;
+    const bool may_vanish = two_level_ && rounding_ >= Rounding::kNearest;
     return may_vanish ? code : at_least(code, at_most(amax, 1));
   }
 
@@ -152,9 +158,10 @@ class ScaleRule {
   HOST_DEVICE void add_tensor_scale(float amax) {
     const float range = max_ * as_float(scale_.max()), least = range * power_of_two(-108);
     amax = amax < least ? least : amax;
-    const float to_tensor = range / amax, shrink = amax > 1.0f ? power_of_two(-20) : 1.0f;
-    to_scale_ = to_tensor * to_scale_;
-    from_tensor_ = 1.0f / to_tensor;
+    const float shrink = amax > 1.0f ? power_of_two(-20) : 1.0f;
+    to_tensor_ = range / amax;
+    to_scale_ = to_tensor_ * to_scale_;
+    from_tensor_ = 1.0f / to_tensor_;
     multiplier_ = amax * shrink;
     per_range_ = 1.0f / range / shrink;
   }
@@ -162,8 +169,9 @@ class ScaleRule {
   Minifloat scale_;
   Rounding rounding_;
   bool is_power_of_two_, is_float32_, two_level_, zero_is_zero_;
-  float max_, largest_factor_, to_scale_;
-  float from_tensor_ = 1.0f, multiplier_ = 1.0f, per_range_ = 1.0f, divisor_ = 1.0f;
+  float max_, largest_factor_, least_amax_, to_scale_;
+  float to_tensor_ = 1.0f, from_tensor_ = 1.0f, multiplier_ = 1.0f, per_range_ = 1.0f,
+        divisor_ = 1.0f;
 };
 
 }  // namespace te_overlay

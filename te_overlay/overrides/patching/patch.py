@@ -35,12 +35,17 @@ class Patch:
 
 @dataclass(frozen=True)
 class Group:
-    """It is tried on later releases of the last one's major version too."""
+    """Unless it `is_final`, it is tried on later releases of the last one's major version too."""
 
     purpose: str
     first: Release
     last: Release
     patches: Sequence[Patch]
+    is_final: bool = False
+
+    def is_for(self, release: Release) -> bool:
+        is_past = release > self.last if self.is_final else release[0] > self.last[0]
+        return self.first <= release and not is_past
 
 
 class Outcome(NamedTuple):
@@ -53,11 +58,21 @@ class NotApplicable(Exception):
     """This installation has no use for a patch."""
 
 
+class Changes(list[Change]):
+    def is_intact(self) -> bool:
+        return all(change.is_intact() for change in self)
+
+    def undo(self) -> None:
+        while self:
+            self.pop().undo()
+
+
 class Supplied:
-    """An attribute that was missing."""
+    """An attribute that was missing, or was something else."""
 
     def __init__(self, owner: object, name: str, value: object) -> None:
         self.owner, self.name, self.value = owner, name, value
+        self.before = [vars(owner)[name]] if name in vars(owner) else []
         setattr(owner, name, value)
 
     def is_intact(self) -> bool:
@@ -66,6 +81,8 @@ class Supplied:
     def undo(self) -> None:
         if vars(self.owner).get(self.name) is self.value:
             delattr(self.owner, self.name)
+            for value in self.before:
+                setattr(self.owner, self.name, value)
 
 
 class Wrapped:
@@ -103,7 +120,7 @@ def _holders(name: str, function: object) -> Iterator[ModuleType]:
 def apply(group: Group, release: Release) -> dict[str, Outcome]:
     """Never raises: a group that cannot be applied whole is taken back, and reports the cause."""
     known = "releases {}.{} to {}.{}".format(*group.first, *group.last)
-    if release < group.first or release[0] > group.last[0]:
+    if not group.is_for(release):
         return {each.target: Outcome("skipped", f"it is for {known}") for each in group.patches}
     reason = group.purpose if release <= group.last else f"{group.purpose}; written for {known}"
     outcomes = {}

@@ -5,15 +5,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NoReturn
 
-from te_overlay.overrides.te.table import (
-    CPP_EXTENSIONS,
-    OLD_TEX,
-    TE,
-    TE1_FUNCTIONS,
-    TE_PYTORCH,
-    TEX,
-)
-from te_overlay.overrides.te.types import TYPES
+from te_overlay.overrides.te.table import TE1_FUNCTIONS
+from te_overlay.overrides.te.types import CPP_EXTENSIONS, OLD_TEX, TE, TE_PYTORCH, TEX, TYPES
 
 STANDALONE = (TE, TE_PYTORCH, CPP_EXTENSIONS, TEX)
 

@@ -1,7 +1,9 @@
-"""TE's small types, for where TE is missing. Our functions take these and TE's own alike."""
+"""TE's names, and small types for where it is missing. We take these and TE's own alike."""
 
 import enum
 import functools
+import re
+import sys
 from typing import Protocol, SupportsInt
 
 import torch
@@ -9,6 +11,22 @@ import torch
 from te_overlay import formats
 from te_overlay.formats import Format
 from te_overlay.scaling.dtypes import FORMAT_BY_NAME, format_of
+
+TE = "transformer_engine"
+TE_PYTORCH = "transformer_engine.pytorch"
+CPP_EXTENSIONS = "transformer_engine.pytorch.cpp_extensions"
+TEX = "transformer_engine_torch"
+OLD_TEX = "transformer_engine_extensions"  # TEX's name until TE 1.7
+
+
+def te_release() -> tuple[int, int]:
+    """A TE that gives no version is taken for the latest that we know of its kind."""
+    found = re.match(r"(\d+)\.(\d+)", str(getattr(sys.modules.get(TE), "__version__", "")))
+    if found:
+        return int(found[1]), int(found[2])
+    return (
+        (1, 14) if hasattr(sys.modules.get(CPP_EXTENSIONS), "fused_attn_fwd_qkvpacked") else (2, 21)
+    )
 
 
 class Named(Protocol):
@@ -78,6 +96,11 @@ _look_up_cached = functools.lru_cache(typed=True)(_look_up)  # A pybind enum is 
 def format_of_te(dtype: AnyDType | None) -> Format:
     """By name, never by number: 7 is E5M2 in one TE release and E4M3 in another."""
     return _look_up(dtype) if torch.compiler.is_compiling() else _look_up_cached(dtype)
+
+
+def torch_dtype_of(dtype: AnyDType) -> torch.dtype:
+    found = format_of_te(dtype)
+    return found.dtype or found.storage
 
 
 def index_of(index: Index) -> int:

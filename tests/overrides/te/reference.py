@@ -9,7 +9,7 @@ from tests import reference
 from tests.helpers import TE_VERSION
 
 IS_TE2 = bool(TE_VERSION) and TE_VERSION[0] > 1
-RECIPES = [None, "delayed", *(["current", "mxfp8", "nvfp4"] if IS_TE2 else [])]
+RECIPES = [None, "delayed", *(["current", "mxfp8", "fp8_blocks", "nvfp4"] if IS_TE2 else [])]
 KINDS = ["Linear", "LayerNormLinear", "LayerNormMLP"]
 
 
@@ -22,6 +22,7 @@ def make_recipe(name, **options):
         "delayed": "DelayedScaling",
         "current": "Float8CurrentScaling",
         "mxfp8": "MXFP8BlockScaling",
+        "fp8_blocks": "Float8BlockScaling",
     }
     return name and getattr(recipe, kinds[name])(**options)
 
@@ -54,10 +55,13 @@ def quantized(x, recipe, role, in_weight_gradient=False):
         return x.double()
     if recipe == "mxfp8":
         return reference.mx_quantize(x, "e4m3")[2]
+    if recipe == "fp8_blocks":
+        block = (128 if role == "weight" else 1, 128)
+        return reference.float32_blocks(x, "e4m3", block, True)[2].double()
     if recipe == "nvfp4":
         x = hadamard(x) if in_weight_gradient else x
         padded = functional.pad(x, (0, -x.shape[1] % 16, 0, -x.shape[0] % 16)).contiguous()
-        return reference.nvfp4_quantize(padded, role == "weight")[2][
+        return reference.nvfp4_quantize(padded, role == "weight", TE_VERSION < (2, 14))[2][
             : len(x), : x.shape[1]
         ].double()
     scale = (
@@ -92,6 +96,8 @@ def reference_forward(
 ):
     def linear(x, weight, bias):
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        if recipe:  # TE's quantized GEMMs take a bfloat16 bias.
+            bias = bias + (bias.bfloat16() - bias).detach()
         return ReferenceLinear.apply(rows, weight, recipe).view(*x.shape[:-1], len(weight)) + (
             bias if bias.numel() else 0
         )

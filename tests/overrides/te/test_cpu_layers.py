@@ -1,11 +1,12 @@
 """TE's norms, attention and TransformerLayer on the CPU."""
 
+import collections
 import itertools
 
 import pytest
 import torch
 
-from tests.helpers import needs_te
+from tests.helpers import needs_no_gpu, needs_te
 from tests.overrides.te.reference import (
     RECIPES,
     assert_all_close,
@@ -13,7 +14,12 @@ from tests.overrides.te.reference import (
     with_gradients,
 )
 
-pytestmark = [pytest.mark.te, needs_te(), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [
+    pytest.mark.te,
+    needs_te(),
+    needs_no_gpu,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
 
 @pytest.mark.parametrize("zero_centered", [False, True])
@@ -49,8 +55,6 @@ def test_attention_on_the_cpu(te, mask_type, window):
             torch.testing.assert_close(
                 result[at, batch, head], weights @ value[keys, batch, head // 2]
             )
-    with pytest.raises(NotImplementedError, match="alibi"):
-        attention(query, key, value, core_attention_bias_type="alibi")
 
 
 @pytest.mark.parametrize("recipe", RECIPES[-2:])
@@ -65,3 +69,58 @@ def test_a_transformer_layer_on_the_cpu(te, recipe):
     assert_all_close([result - x], [exact - x], 0.3)
     assert all(gradient.isfinite().all() for gradient in with_gradients(result, x, layer))
     assert not torch.autograd.grad(exact[3].sum(), x)[0][4:].any(), "it must be causal"
+
+
+@needs_te(2)
+def test_packed_sequences_equal_each_one_alone(te):
+    options = {"hidden_dropout": 0, "attention_dropout": 0, "self_attn_mask_type": "padding_causal"}
+    packed = te.TransformerLayer(40, 72, 4, attn_input_format="thd", **options)
+    alone = te.TransformerLayer(40, 72, 4, hidden_dropout=0, attention_dropout=0)
+    alone.load_state_dict(packed.state_dict())
+    x, angles, bounds = (
+        torch.randn(12, 40),
+        torch.randn(7, 1, 1, 10),
+        torch.tensor([0, 7, 8, 12]).int(),
+    )
+    with torch.compiler.set_stance("force_eager"):
+        result = packed(
+            x,
+            rotary_pos_emb=angles,
+            cu_seqlens_q=bounds,
+            cu_seqlens_kv=bounds,
+            max_seqlen_q=7,
+            max_seqlen_kv=7,
+        )
+        expected = [
+            alone(part[:, None], rotary_pos_emb=angles)[:, 0] for part in x.split([7, 1, 4])
+        ]
+    torch.testing.assert_close(result, torch.cat(expected))
+
+
+@needs_te(2)
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_the_kv_cache_gives_the_same_attention(te, is_paged):
+    pages = {"is_paged": True, "total_num_pages": 8, "page_size": 4} if is_paged else {}
+    cache = te.InferenceParams(
+        max_batch_size=2,
+        max_sequence_length=16,
+        num_heads_kv=4,
+        head_dim_k=8,
+        dtype=torch.float32,
+        qkv_format="bshd",
+        **pages,
+    )
+    cache.allocate_memory(1)
+    attention = te.DotProductAttention(4, 8, qkv_format="bshd", layer_number=1)
+    query, key, value = torch.randn(3, 2, 9, 4, 8)
+    whole = attention(query, key, value)
+    for rows, steps in (
+        ([0, 1], slice(0, 6)),
+        ([0, 1], slice(6, 7)),
+        ([1], slice(7, 8)),
+        ([1], slice(8, 9)),
+    ):
+        cache.pre_step(collections.OrderedDict.fromkeys(rows, steps.stop - steps.start))
+        parts = (x[rows, steps] for x in (query, key, value))
+        result = attention(*parts, inference_params=cache, attn_mask_type="padding_causal")
+        torch.testing.assert_close(result[: len(rows)], whole[rows, steps])

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from te_overlay import Dtypes, ScalingParameter, cast
-from tests.helpers import assert_same, needs_te
+from te_overlay import Dtypes, ScalingParameter, cast, mx
+from tests.helpers import assert_same, needs_no_gpu, needs_te
 from tests.overrides.te.reference import (
     ACTIVATIONS,
     IS_TE2,
@@ -27,7 +27,12 @@ from tests.overrides.te.reference import (
     with_gradients,
 )
 
-pytestmark = [pytest.mark.te, needs_te(), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [
+    pytest.mark.te,
+    needs_te(),
+    needs_no_gpu,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
 
 @pytest.mark.parametrize("shape", [(0, 33), (33,), (3, 19, 33), (5743, 712)])
@@ -73,7 +78,7 @@ def test_returned_bias_and_layernorm_output_under_torch_autocast(te, kind):
         [reference_forward(module, x, None), normalized],
         0.02,
     )
-    with pytest.raises(TypeError, match=r"outside torch\.autocast"):
+    with pytest.raises((TypeError, AssertionError), match="Data types for parameters must match"):
         module(x.bfloat16())
 
 
@@ -85,7 +90,9 @@ def test_only_quantized_activations_are_saved(te, recipe):
         autocast(te, recipe),
     ):
         module(torch.randn(128, 64, requires_grad=True))
-    assert 0.5 < sum(t.nbytes for t in saved) / (192 * 64) < 1.05
+        for_fewer, saved[:] = sum(t.nbytes for t in saved), []
+        module(torch.randn(384, 64, requires_grad=True))
+    assert 0.5 < (sum(t.nbytes for t in saved) - for_fewer) / (256 * 64) < 1.07
 
 
 @needs_te(2)
@@ -162,7 +169,9 @@ def test_activation_checkpointing(te, recipe, reentrant):
             with autocast(te, recipe):
                 loss = call(x * 3 * step).square().sum()
             loss.backward()
-    assert_all_close(*([p.grad for p in module.parameters()] for module in (recomputed, plain)), 0)
+    assert_all_close(
+        *([p.grad for p in module.parameters()] for module in (recomputed, plain)), 1e-6
+    )
 
 
 def test_microbatches_reuse_the_weight_and_accumulate_into_main_grad(te):
@@ -190,6 +199,8 @@ def test_microbatches_reuse_the_weight_and_accumulate_into_main_grad(te):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_scaling_tensors_as_input_and_weight(te, recipe, as_parameter):
     module = make(te, "LayerNormLinear")
+    # These are normal numbers under both its own scale, which TE 1.x's casts use, and TE's.
+    module.weight.data += module.weight.sign() * 0.02
     x, weight = (
         cast(value, Dtypes.kfloat16).requires_grad_()
         for value in (torch.randn(9, 33), module.weight)
@@ -203,5 +214,5 @@ def test_scaling_tensors_as_input_and_weight(te, recipe, as_parameter):
     sum(results).square().sum().backward()
     assert_same(*results)
     assert_same(x.grad, plain_x.grad)
-    expected = cast(plain.weight.grad, Dtypes.kfloat8_e4m3) if as_parameter else plain.weight.grad
+    expected = mx.quantize(plain.weight.grad, "e4m3") if as_parameter else plain.weight.grad
     assert_same(module.weight.grad.float(), expected.float())

@@ -33,6 +33,7 @@ inline BlockFormat block_format(const Call& call, Name element, Name scale, int6
 inline Rounding rounding_named(Name name, Format scale) {
   if (name == "rceil") return Rounding::kCeil;
   if (name == "floor" && scale != Format::kFloat32) return Rounding::kFloor;
+  if (name == "nearest_quotient" && scale != Format::kE8M0) return Rounding::kNearestQuotient;
   TORCH_CHECK_VALUE(name == "nearest" && scale != Format::kE8M0, "these scales have no rounding '",
                     name, "'");
   return Rounding::kNearest;
@@ -137,10 +138,11 @@ inline void mx_quantize(const Tensor& input, Name source, Name element, Name sca
                         const OptionalTensor& scales, const OptionalTensor& codes_t,
                         const OptionalTensor& scales_t, const OptionalTensor& source_scale_inv,
                         const OptionalTensor& tensor_amax, const OptionalTensor& seeds,
-                        const OptionalTensor& skip, int64_t height) {
+                        const OptionalTensor& skip, int64_t height, double least_amax) {
   Call call(input);
   Quantize job{{}, block_format(call, element, scale, block, height, tensor_amax, "amax")};
   job.format.rounding = rounding_named(rounding, job.format.scale);
+  job.format.least_amax = float(least_amax);
   if (input.scalar_type() == at::kBFloat16) job.format.largest_factor = as_float(0x7F7F0000);
   job.skip = call.flag(skip);
   call.check_input(input, "the input", tensor_format(source));

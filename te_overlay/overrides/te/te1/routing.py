@@ -46,7 +46,7 @@ def _route(
             return ours(*args, **kwargs)
         count = x.numel()
         if not count or (
-            transposes and (x.ndim != 2 or x.storage_offset() & 15 or (is_picky and _is_ragged(x)))
+            transposes and (x.ndim != 2 or x.storage_offset() & 15 or (is_picky and is_ragged(x)))
         ):
             return ours(*args, **kwargs)
         buffers = (*args[positions], *map(kwargs.get, buffer_names)) if kwargs else args[positions]
@@ -66,7 +66,7 @@ def _route(
     return routed
 
 
-def _is_ragged(matrix: Tensor) -> bool:
+def is_ragged(matrix: Tensor) -> bool:
     return bool(matrix.shape[0] % 8 or matrix.shape[1] * matrix.itemsize % 8)
 
 

@@ -1,0 +1,120 @@
+"""NVFP4 as TE's quantizer describes it."""
+
+import os
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_overlay import formats
+from te_overlay.kernels import ops
+from te_overlay.mx.quantization import random_seeds
+from te_overlay.nn.quantizers import rotated
+from te_overlay.overrides.te.functions import layouts
+from te_overlay.overrides.te.functions.objects import Quantizer
+from te_overlay.overrides.te.types import te_release
+from te_overlay.padding.functional import padded
+from te_overlay.tensor import Packed, Spec, quantizing
+
+_BLOCK = 16
+_TOP = formats.E2M1.max
+
+
+def quantize(x: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None]:
+    """The row-wise and the column-wise matrix. Only the second gets the Hadamard transform."""
+    if quantizer.with_rht and not quantizer.with_post_rht_amax:
+        raise NotImplementedError("TE's Hadamard transform needs with_post_rht_amax=True")
+    sources: list[Tensor | None] = [x if quantizer.rowwise_usage else None, None]
+    if quantizer.columnwise_usage:
+        is_signed = quantizer.rht_matrix_random_sign_mask_t != 0
+        sources[1] = (rotated(x, is_signed) if quantizer.with_rht else x).t()
+    return [x if x is None else _quantize(x, quantizer, layout) for x in sources]
+
+
+def _quantize(x: Tensor, quantizer: Quantizer, layout: str) -> Packed:
+    scale, span = layouts.scale_name(quantizer), layouts.nvfp4_span(quantizer)
+    has_one_level = getattr(quantizer, "disable_second_level_scale", False)
+    is_row_scaled = getattr(quantizer, "row_scaled_nvfp4", False)
+    if has_one_level:
+        amax = x.new_full((1,), span, dtype=torch.float32)
+    elif is_row_scaled:
+        amax = padded(x.abs(), 1).float().nan_to_num_(0, 0).amax(1)
+    else:
+        amax = quantizing.finite_amax(Packed.unquantized(x)).view(1)
+        if quantizer.with_amax_reduction:
+            group = quantizer._canonicalized_amax_reduction_group()
+            dist.all_reduce(amax, dist.ReduceOp.MAX, group)
+
+    height = _BLOCK if quantizer.with_2d_quantization else 1
+    rounding = "nearest" if te_release() >= (2, 14) else "nearest_quotient"
+    spec = Spec("e2m1", _BLOCK, height, scale, layout, rounding=rounding, overall="amax")
+    seeds = random_seeds(x, quantizer.stochastic_rounding)
+    is_four_over_six = getattr(quantizer, "nvfp4_use_4over6", False)
+    if is_row_scaled or is_four_over_six or span != _TOP * formats.SCALES[scale].max:
+        error = quantizer.nvfp4_4over6_err_mode if is_four_over_six else None
+        result = _with_own_scales(x, spec, amax, span, error, seeds).with_layout(layout)
+    else:
+        result = quantizing.quantize(Packed.unquantized(x), spec, quantizing.Options(seeds, amax))
+    return result._replace(overall=None if has_one_level else amax)
+
+
+def _with_own_scales(
+    x: Tensor, spec: Spec, amax: Tensor, span: float, error: str | None, seeds: Tensor | None
+) -> Packed:
+    """For TE's variants that choose scales in other ways than the kernels do.
+
+    With an `error` of "MAE" or "MSE", each block maps its amax to 6 or to 4, whichever errs less.
+    """
+    if spec.scale != "e4m3":
+        raise NotImplementedError("row scaling and nvfp4_e4m3_max need E4M3 scales")
+    rows, length = x.shape
+    blocks = padded(x.float(), -length % _BLOCK).unflatten(1, (-(-length // _BLOCK), _BLOCK))
+    largest, amax = _over_squares(blocks.abs().amax(2), spec.height, torch.amax), amax[:, None]
+    to_tensor = (torch.full_like(amax, span) / amax).clamp(max=formats.FLOAT32.max)
+    if error is None:
+        codes, scales = _encoded(blocks, largest * (to_tensor * (1 / _TOP)), to_tensor, seeds)
+    else:
+        wanted = largest / _TOP * to_tensor
+        six, four = (_encoded(blocks, each, to_tensor, seeds) for each in (wanted, wanted * 1.5))
+        of_six, of_four = (
+            _over_squares(_error(blocks, *each, amax, span, error), spec.height, torch.sum)
+            for each in (six, four)
+        )
+        codes = torch.where((of_four < of_six)[..., None], four[0], six[0])
+        scales = torch.where(of_four < of_six, four[1], six[1])
+    plain = spec._replace(height=1, layout="plain", overall="")
+    return Packed(codes.flatten(1), scales, None, plain, (rows, length))
+
+
+def _over_squares(values: Tensor, height: int, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    whole = padded(values, -len(values) % height, 0)
+    squares = reduce(whole.unflatten(0, (len(whole) // height, height)), 1)
+    return squares.repeat_interleave(height, 0)[: len(values)]
+
+
+def _encoded(
+    blocks: Tensor, wanted: Tensor, to_tensor: Tensor, seeds: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    scales = torch.empty_like(wanted, dtype=torch.uint8, memory_format=torch.contiguous_format)
+    # Saturation must not hide an infinity.
+    ops.cast((wanted + wanted * 0).abs(), "e4m3", scales, None, None, None, None)
+    factors = 1 / (ops.mx_decode_scales(scales, "e4m3", False) * (1 / to_tensor))
+    scaled = (blocks * factors.clamp(max=formats.FLOAT32.max)[..., None]).clamp(-_TOP, _TOP)
+    # Beside a six, an MX block's scale is one, so the kernel only encodes.
+    beside_sixes = torch.nn.functional.pad(scaled, (0, _BLOCK), value=_TOP)
+    spec = Spec("e2m1", 2 * _BLOCK, scale="e8m0", rounding="floor")
+    result = quantizing.quantize(Packed.unquantized(beside_sixes), spec, quantizing.Options(seeds))
+    return result.codes[..., : _BLOCK // 2].contiguous(), scales
+
+
+def _error(
+    blocks: Tensor, codes: Tensor, scales: Tensor, amax: Tensor, span: float, kind: str
+) -> Tensor:
+    packed = Packed(codes, scales[..., None], None, Spec("e2m1", _BLOCK, 1, "e4m3"), blocks.shape)
+    if os.environ.get("NVTE_NVFP4_4OVER6_ERR_USE_FAST_MATH", "0") == "0":
+        differences = packed.dequantize() * amax[..., None] / span - blocks
+    else:
+        differences = packed.dequantize() - blocks * (torch.full_like(amax, span) / amax)[..., None]
+    errors = differences.square() if kind == "MSE" else differences.abs()
+    return sum(errors.unbind(2), torch.zeros_like(errors[..., 0]))  # In TE's order.

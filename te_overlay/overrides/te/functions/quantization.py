@@ -1,0 +1,322 @@
+"""Quantize, dequantize, transpose and swizzle, in TE's own tensor classes."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from te_overlay import mx
+from te_overlay.kernels import casts, ops
+from te_overlay.overrides.te.functions import layouts, nvfp4
+from te_overlay.overrides.te.functions.objects import (
+    Operand,
+    Quantizer,
+    Stored,
+    is_delayed,
+    kind_of,
+    matrix_shape,
+)
+from te_overlay.overrides.te.types import AnyDType, fp8_format_of_te, torch_dtype_of
+from te_overlay.scaling.current import current_scale
+from te_overlay.scaling.operands import real_values
+from te_overlay.tensor import Packed, Spec, quantizing, views
+from te_overlay.tensor.packed import dense
+
+_TILE_ROWS = 128
+
+
+def quantize(
+    tensor: Tensor, quantizer: Quantizer | None, output: Stored | None = None,
+    noop: Tensor | None = None,
+) -> Operand:  # fmt: skip
+    return quantize_as(values_of(tensor), tensor.dtype, quantizer, output, noop)
+
+
+def quantize_as(
+    x: Tensor, dtype: torch.dtype, quantizer: Quantizer | None, output: Stored | None = None,
+    noop: Tensor | None = None,
+) -> Operand:  # fmt: skip
+    """The result shows `dtype`, whichever type `x` was computed in."""
+    kind = kind_of(quantizer)
+    if quantizer is None or kind == "other":
+        raise TypeError(f"expected one of TE's own quantizers, not {type(quantizer).__name__}")
+    if not (quantizer.rowwise_usage or quantizer.columnwise_usage):
+        raise ValueError("the quantizer has neither row-wise nor column-wise usage")
+    if output is not None:
+        _check_output(x, quantizer, output)
+    if kind == "float8":
+        return _quantize_float8(x, dtype, quantizer, output, noop)
+    pair = _blocks(x.reshape(matrix_shape(x.shape)), quantizer, _layout_for(quantizer))
+    fields = layouts.block_fields(kind, x.shape, pair)
+    if output is None:
+        return layouts.new_tensor(quantizer, x.shape, dtype, fields)
+    write = functools.partial(quantizing.copy_unless, skip=noop)
+    layouts.update_tensor(output, quantizer, fields, write)
+    return output
+
+
+def _check_output(x: Tensor, quantizer: Quantizer, output: Stored) -> None:
+    if kind_of(output) != kind_of(quantizer):
+        raise TypeError(f"a {type(quantizer).__name__} cannot fill a {type(output).__name__}")
+    shape, device = layouts.shape_of(output), layouts.any_data_of(output).device
+    is_vague = kind_of(output) == "nvfp4" and not isinstance(output, Tensor)
+    if device != x.device or not (is_vague or matrix_shape(shape) == matrix_shape(x.shape)):
+        raise ValueError(
+            f"the output must have shape {tuple(x.shape)} and be on {x.device}, "
+            f"not {tuple(shape)} on {device}"
+        )
+
+
+def _layout_for(quantizer: Quantizer) -> str:
+    swizzles = quantizer.optimize_for_gemm and kind_of(quantizer) != "fp8_blocks"
+    return "nvidia" if swizzles else "plain"
+
+
+def _block_spec(quantizer: Quantizer, layout: str) -> Spec:
+    element = fp8_format_of_te(quantizer.dtype).name
+    if kind_of(quantizer) == "mxfp8":
+        height = 32 if getattr(quantizer, "with_2d_quantization", False) else 1
+        return Spec(element, 32, height, "e8m0", layout, rounding="rceil")
+    rounding = "rceil" if quantizer.force_pow_2_scales else "nearest"
+    return Spec(element, 128, 128 if quantizer.block_scaling_dim == 2 else 1, rounding=rounding)
+
+
+def _blocks(matrix: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None]:
+    if kind_of(quantizer) == "nvfp4":
+        return nvfp4.quantize(matrix, quantizer, layout)
+    spec, source = _block_spec(quantizer, layout), Packed.unquantized(matrix)
+    options = quantizing.Options(least_amax=getattr(quantizer, "amax_epsilon", 0.0))
+    if quantizer.rowwise_usage and quantizer.columnwise_usage:
+        rows, columns = quantizing.quantize_both(source, spec, options)
+        return [rows, views.transposed(columns)]
+    if quantizer.rowwise_usage:
+        return [quantizing.quantize(source, spec, options), None]
+    return [None, quantizing.quantize(views.transposed(source), spec, options)]
+
+
+def _float8_fields(like: Tensor, quantizer: Quantizer) -> dict[str, Tensor | None]:
+    """Where the GEMM reads both orders, TE keeps no transpose."""
+    reads_both = sys.modules["transformer_engine.pytorch.utils"].is_non_tn_fp8_gemm_supported()
+    has_transpose = quantizer.columnwise_usage and not reads_both
+    turned = like.movedim(-1, 0) if like.ndim else like
+    return {
+        "data": casts.empty_codes(like) if quantizer.rowwise_usage or reads_both else None,
+        "data_transpose": casts.empty_codes(turned) if has_transpose else None,
+        "fp8_scale_inv": like.new_ones(1, dtype=torch.float32),
+    }
+
+
+def _quantize_float8(
+    x: Tensor, dtype: torch.dtype, quantizer: Quantizer, output: Stored | None, noop: Tensor | None
+) -> Stored:
+    fields, target = _float8_fields(x, quantizer), fp8_format_of_te(quantizer.dtype)
+    if output is None:
+        output = layouts.new_tensor(quantizer, x.shape, dtype, {**fields})
+    else:
+        for name, new in (("_data", fields["data"]), ("_transpose", fields["data_transpose"])):
+            old = getattr(output, name)
+            if old is None or new is None or old.numel() != new.numel():
+                setattr(output, name, new)
+        output._fp8_dtype, output._transpose_invalid = quantizer.dtype, output._transpose is None
+    scale, amax = (
+        (quantizer.scale, quantizer.amax) if is_delayed(quantizer) else (_scale(x, quantizer), None)
+    )
+    codes, transposed, matrix = output._data, output._transpose, matrix_shape(x.shape)
+    ops.cast(
+        x.reshape(matrix), target.name, codes if codes is None else codes.view(matrix),
+        transposed if transposed is None else transposed.view(matrix[::-1]),
+        scale, amax, output._scale_inv, 0, 0, 0, noop,
+    )  # fmt: skip
+    return output
+
+
+def _scale(x: Tensor, quantizer: Quantizer) -> Tensor:
+    """Current scaling's. Earlier releases also leave it, and the amax, in the quantizer."""
+    own_amax = getattr(quantizer, "amax", None)
+
+    def settle(amax: Tensor) -> None:
+        if quantizer.with_amax_reduction:
+            group = quantizer._canonicalized_amax_reduction_group()
+            dist.all_reduce(amax.nan_to_num_(torch.inf, torch.inf), dist.ReduceOp.MAX, group)
+        if own_amax is not None:
+            own_amax.copy_(amax.view_as(own_amax))
+
+    measured = quantizer.amax if getattr(quantizer, "use_existing_amax", False) else x
+    options = (quantizer.force_pow_2_scales, quantizer.amax_epsilon, settle)
+    scale = current_scale(measured, fp8_format_of_te(quantizer.dtype), *options)
+    if own_amax is not None:
+        quantizer.scale.copy_(scale.view_as(quantizer.scale))
+    return scale
+
+
+def create_empty_quantized_tensor(
+    quantizer: Quantizer, shape: Sequence[int], dtype: torch.dtype, device: torch.device,
+    pin_memory: bool,
+) -> Stored:  # fmt: skip
+    like, kind = torch.empty(shape, dtype=torch.float32, device="meta"), kind_of(quantizer)
+    if kind == "float8":
+        fields: layouts.Fields = {**_float8_fields(like, quantizer)}
+    else:
+        matrix = like.reshape(matrix_shape(like.shape))
+        pair = _blocks(matrix, _without_reduction(quantizer), _layout_for(quantizer))
+        fields = layouts.block_fields(kind, like.shape, pair)
+    for name, blank in fields.items():
+        if isinstance(blank, Tensor):
+            options = {"dtype": blank.dtype, "device": device, "pin_memory": pin_memory}
+            fields[name] = torch.zeros(blank.shape, **options)  # type: ignore[call-overload]
+    return layouts.new_tensor(quantizer, like.shape, dtype, fields)
+
+
+def _without_reduction(quantizer: Quantizer) -> Quantizer:
+    twin = object.__new__(type(quantizer))
+    vars(twin).update(vars(quantizer), with_amax_reduction=False, stochastic_rounding=False)
+    return twin
+
+
+def values_of(x: Operand, dtype: torch.dtype | None = None) -> Tensor:
+    """A plain tensor, from one of any kind."""
+    if kind_of(x) == "plain":
+        assert isinstance(x, Tensor)
+        return real_values(x, dtype)
+    stored = layouts.as_stored(x)
+    shape, is_turned = layouts.shape_of(stored), layouts.data_of(stored, False) is None
+    dtype = dtype or getattr(x, "_dtype", None) or getattr(x, "dtype", torch.float32)
+    values, (rows, length) = (
+        layouts.matrix_of(stored, is_turned).dequantize(dtype),
+        matrix_shape(shape),
+    )
+    return (values.t() if is_turned else values)[:rows, :length].contiguous().view(shape)
+
+
+def dequantize(input: Operand, otype: AnyDType) -> Tensor:
+    dtype = torch_dtype_of(otype)
+    return values_of(input, dtype).to(dtype)
+
+
+def split_quantize(
+    tensor: Tensor, split_sections: Sequence[int], quantizer_list: Sequence[Quantizer],
+    disable_bulk_allocation: bool = False,
+) -> list[Operand]:  # fmt: skip
+    if len(split_sections) != len(quantizer_list) or sum(split_sections) > len(tensor):
+        raise ValueError(
+            f"cannot split {len(tensor)} rows into {list(split_sections)} "
+            f"for {len(quantizer_list)} quantizers"
+        )
+    x = values_of(tensor)
+    parts = x[: sum(split_sections)].split(list(split_sections)) if split_sections else ()
+    if x.ndim == 2 and len(parts) > 1 and _can_share_a_launch(quantizer_list):
+        return _quantize_together(parts, tensor.dtype, quantizer_list)
+    pairs = zip(parts, quantizer_list, strict=True)
+    return [quantize_as(part, tensor.dtype, quantizer) for part, quantizer in pairs]
+
+
+def _can_share_a_launch(quantizers: Sequence[Quantizer]) -> bool:
+    """The other kinds have a scale for each expert."""
+    if any(kind_of(each) not in ("mxfp8", "fp8_blocks") for each in quantizers):
+        return False
+    settings = {
+        (
+            _block_spec(q, "plain"),
+            q.rowwise_usage,
+            q.columnwise_usage,
+            getattr(q, "amax_epsilon", 0),
+        )
+        for q in quantizers
+    }
+    return len(settings) == 1
+
+
+def _quantize_together(
+    parts: Sequence[Tensor], dtype: torch.dtype, quantizers: Sequence[Quantizer]
+) -> list[Operand]:
+    """Each expert starts a new tile, so that its codes and scales are slices of the whole."""
+    first, kind, gaps = quantizers[0], kind_of(quantizers[0]), [-len(x) % _TILE_ROWS for x in parts]
+    zeros = parts[0].new_zeros(max(gaps), parts[0].shape[1])
+    whole = torch.cat(
+        [x for part, gap in zip(parts, gaps, strict=True) for x in (part, zeros[:gap])]
+    )
+    fields = layouts.block_fields(kind, whole.shape, _blocks(whole, first, "plain"))
+    starts = itertools.accumulate(
+        (len(x) + gap for x, gap in zip(parts, gaps, strict=True)), initial=0
+    )
+    results: list[Operand] = []
+    for part, quantizer, (start, end) in zip(
+        parts, quantizers, itertools.pairwise(starts), strict=True
+    ):
+        own = dict(fields)
+        for name, buffer in fields.items():
+            if isinstance(buffer, Tensor):
+                axis, rows_each = _token_axis(kind, name, bool(fields.get("is_2D_scaled")))
+                count = len(part) if name.endswith("data") else (end - start) // rows_each
+                own[name] = buffer.narrow(axis, start // rows_each, count)
+        results.append(layouts.new_tensor(quantizer, part.shape, dtype, own))
+    return results
+
+
+def _token_axis(kind: str, field: str, has_squares: bool) -> tuple[int, int]:
+    """The axis of a buffer that runs over the tokens, and how many each entry stands for."""
+    is_columnwise = field.startswith("columnwise")
+    if field.endswith("data"):
+        return int(is_columnwise and kind == "fp8_blocks"), 1
+    if kind == "mxfp8":
+        return 0, 32 if is_columnwise else 1
+    if has_squares:
+        return int(is_columnwise), 128
+    return (0, 128) if is_columnwise else (1, 1)
+
+
+def compute_amax(input: Tensor, amax: Tensor) -> None:
+    source = Packed.unquantized(values_of(input))
+    ops.measure(source.codes, source.spec.element, amax.zero_())
+
+
+def fp8_transpose(input: Tensor, dtype: AnyDType, *, out: Tensor | None) -> Tensor:
+    result = casts.transpose(input.reshape(matrix_shape(input.shape)).view(torch.uint8))
+    result = result.view(input.shape[-1:] + input.shape[:-1])
+    return result if out is None else out.copy_(result.view_as(out))
+
+
+def swap_first_dims(tensor: Tensor, *, out: Tensor | None) -> Tensor:
+    swapped = tensor.transpose(0, 1)
+    return swapped.contiguous() if out is None else out.copy_(swapped.reshape(out.shape))
+
+
+def nvfp4_data_transpose(input: Tensor, *, out: Tensor | None) -> Tensor:
+    codes = ops.mx_repack(input.reshape(matrix_shape(input.shape)), 4, 8)
+    even = torch.nn.functional.pad(dense(codes.t()), (0, len(codes) % 2))
+    result = ops.mx_repack(even, 8, 4)
+    return result if out is None else out.copy_(result)
+
+
+def nvfp4_2d_scale_transpose(input: Tensor, output: Tensor, M_tiles: int, K_tiles: int) -> None:
+    squares = input[: M_tiles * 16 : 16, :K_tiles]
+    output.zero_()[: K_tiles * 16, :M_tiles] = squares.t().repeat_interleave(16, 0)
+
+
+def swizzle_scales_for_gemm_(tensor: Operand) -> None:
+    if isinstance(tensor, mx.MXTensor):
+        tensor._storage.packed = tensor._storage.packed.with_layout("nvidia")
+    stored, kind = layouts.as_stored(tensor), kind_of(tensor)
+    if kind not in ("mxfp8", "nvfp4") or stored._with_gemm_swizzled_scales:
+        return
+    for direction in layouts.DIRECTIONS:
+        if (scales := getattr(stored, f"_{direction}_scale_inv")) is not None:
+            is_turned = kind == "mxfp8" and direction == "columnwise"
+            setattr(stored, f"_{direction}_scale_inv", mx.swizzle(scales, columnwise=is_turned))
+    stored._with_gemm_swizzled_scales = True
+
+
+def finished(
+    values: Tensor, dtype: torch.dtype, quantizer: Quantizer | None, output: Operand | None = None
+) -> Operand:
+    """The float32 result of a fused function. TE rounds it first, except under delayed scaling."""
+    if quantizer is not None:
+        rounded = values if is_delayed(quantizer) else values.to(dtype)
+        return quantize_as(
+            rounded, dtype, quantizer, output if output is None else layouts.as_stored(output)
+        )
+    return output.copy_(values) if isinstance(output, Tensor) else values.to(dtype).detach()

@@ -1,0 +1,223 @@
+"""What TE's own modules can do once they have kernels."""
+
+import copy
+import importlib.util
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import te_overlay
+from te_overlay.kernels import ops
+from tests.helpers import TE_VERSION, needs_no_gpu, needs_te
+from tests.overrides.te.reference import (
+    KINDS,
+    RECIPES,
+    ReferenceLinear,
+    assert_all_close,
+    autocast,
+    make,
+    make_recipe,
+    with_gradients,
+)
+from tests.ranks import on_ranks
+
+pytestmark = [
+    pytest.mark.te, needs_te(), needs_no_gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning")
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_ragged_and_empty_experts(te, recipe):
+    module, sizes = te.GroupedLinear(4, 34, 70, bias=False), [20, 0, 150, 1]
+    x = torch.randn(sum(sizes), 34, requires_grad=True)
+    with autocast(te, recipe):
+        result = module(x, sizes)
+    weights = [p for p in module.parameters() if p.ndim == 2]
+    pairs = zip(x.split(sizes), weights, strict=True)
+    expected = torch.cat([ReferenceLinear.apply(part, weight, recipe) for part, weight in pairs])
+    assert_all_close(with_gradients(result, x, module), with_gradients(expected, x, module))
+
+
+@needs_te(2)
+@pytest.mark.parametrize("recipe", ["mxfp8", "fp8_blocks"])
+def test_the_experts_tokens_are_quantized_in_one_launch(te, recipe):
+    module = te.GroupedLinear(8, 64, 32)
+    with autocast(te, recipe), mock.patch.object(ops, "mx_quantize", wraps=ops.mx_quantize) as spy:
+        module(torch.randn(36, 64), list(range(1, 9)))
+    assert spy.call_count == 1 + 8  # And each weight.
+
+
+@needs_te(2)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fusible_operations_equal_the_module(te, recipe):
+    if recipe == "fp8_blocks" and TE_VERSION == (2, 12):
+        pytest.skip("this release's operations refuse it")
+    module, x = make(te, "LayerNormMLP", 34), torch.randn(19, 34, requires_grad=True)
+    for bias in (module.fc1_bias, module.fc2_bias):
+        bias.data = bias.bfloat16().float()  # Only the module rounds it.
+    width = len(module.fc1_weight)
+    chain = te.ops.Sequential(
+        te.ops.LayerNorm(34), te.ops.Linear(34, width), te.ops.GELU(), te.ops.Linear(width, 34)
+    )
+    for ours, theirs in zip(chain.parameters(), module.parameters(), strict=True):
+        ours.data.copy_(theirs)
+    with autocast(te, recipe):
+        results = [(layer(x), layer) for layer in (chain, module)]
+    assert_all_close(*(with_gradients(y, x, layer) for y, layer in results), 2e-3)
+
+
+@needs_te(2)
+@pytest.mark.parametrize("recipe", RECIPES[2:])
+def test_quantized_model_init(te, recipe):
+    with te.quantized_model_init(recipe=make_recipe(recipe), preserve_high_precision_init_val=True):
+        module = te.Linear(64, 96)
+    twin, x = te.Linear(64, 96), torch.randn(21, 64, requires_grad=True)
+    twin.weight.data.copy_(module.weight.get_high_precision_init_val())
+    assert isinstance(module.weight, te.QuantizedTensor)
+    with autocast(te, recipe):
+        assert_all_close(*(with_gradients(layer(x), x, layer) for layer in (module, twin)))
+
+
+def test_calibration_records_the_amax_and_changes_no_result(te):
+    module, x = te.Linear(33, 16), torch.randn(5, 33)
+    with te.fp8_autocast(enabled=False, calibrating=True):
+        assert torch.equal(module(x), torch.nn.functional.linear(x, module.weight, module.bias))
+    if TE_VERSION < (2, 0):  # TE 2's Linear has no quantizer to tell while FP8 is off.
+        assert module.fp8_meta["scaling_fwd"].amax_history[0, 0] == x.abs().max()
+
+
+def test_graphed_callables_run_eagerly(te):
+    module, x = te.Linear(32, 16), torch.randn(8, 32)
+    assert torch.equal(te.make_graphed_callables(module, (x,))(x), x @ module.weight.t())
+
+
+@needs_te(2)
+@pytest.mark.parametrize("kind", KINDS)
+def test_delayed_scaling_casts_a_norms_float32_result(te, kind):
+    if kind == "Linear":
+        pytest.skip("it has no norm")
+    module = make(te, kind, 64, params_dtype=torch.bfloat16)
+    x, bias = torch.randn(8, 64).bfloat16(), module.layer_norm_bias.float()
+    with torch.no_grad(), autocast(te, "delayed"):
+        module(x)
+    exact = torch.nn.functional.layer_norm(x.float(), (64,), module.layer_norm_weight.float(), bias)
+    amax = module.fp8_meta["scaling_fwd"].amax_history[0, 0]
+    assert (
+        amax.item() == pytest.approx(exact.abs().max().item(), rel=1e-6) and amax != amax.bfloat16()
+    )
+
+
+@pytest.mark.skipif((TE_VERSION or (0,)) < (2, 21), reason="needs TE 2.21")
+@pytest.mark.parametrize("kind", KINDS)
+def test_mxfp8_with_square_weight_blocks_serves_both_directions(te, kind):
+    from transformer_engine.common.recipe import MXFP8BlockScaling
+
+    module = make(te, kind, 64, 96)
+    with te.autocast(recipe=MXFP8BlockScaling(enable_2d_quantization=True)):
+        module(torch.randn(8, 64, requires_grad=True), is_first_microbatch=True)
+    for weight in module._fp8_workspaces.values():
+        rows, columns = (
+            te_overlay.from_te(weight, columnwise=c).dequantize() for c in (False, True)
+        )
+        assert torch.equal(rows, columns)
+
+
+@pytest.mark.skipif((TE_VERSION or (0,)) < (2, 21), reason="needs TE 2.21")
+@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
+def test_tes_autocast_compiles_whole(te, recipe):
+    used = make_recipe(recipe)
+
+    def job(x):
+        with te.autocast(recipe=used):
+            return x + te.fp8.FP8GlobalStateManager.is_fp8_enabled()
+
+    torch.compiler.reset()
+    assert torch.compile(job, fullgraph=True, backend="aot_eager")(torch.ones(1)).item() == 2
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_converted_layers_follow_their_twins(te, recipe):
+    """The attention's three weights are one matrix to TE."""
+    plain = te.TransformerLayer(32, 48, 4, hidden_dropout=0, attention_dropout=0)
+    model, _ = te_overlay.initialize(copy.deepcopy(plain), use_te=True)
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        theirs.data.copy_(ours)
+    x = torch.randn(5, 2, 32, requires_grad=True)
+    with autocast(te, recipe), torch.compiler.set_stance("force_eager"):
+        results = [(layer(x), layer) for layer in (model, plain)]
+        # TE 1.x's casts give a ScalingTensor a scale of its own.
+        tolerance = 0.15 if recipe and TE_VERSION < (2, 0) else 1e-5
+        assert_all_close(*(with_gradients(y, x, layer) for y, layer in results), tolerance)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("tokens", [24, 64])
+@pytest.mark.parametrize("is_sequence_parallel", [False, True])
+def test_tensor_and_sequence_parallelism_match_one_process(tokens, is_sequence_parallel):
+    import transformer_engine.pytorch as te
+
+    rank, axes = dist.get_rank(), {"fc1_weight": 0, "fc1_bias": 0, "fc2_weight": 1}
+    rows = slice(rank * tokens, (rank + 1) * tokens) if is_sequence_parallel else slice(None)
+    # Each rank has scales of its own under the others, unless a shard is made of whole blocks.
+    for recipe, tolerance in zip(RECIPES, (1e-5, 1e-5, 0.1, 1e-5, 1e-5, 0.35), strict=False):
+        if is_sequence_parallel and tokens % {"mxfp8": 32, "fp8_blocks": 128}.get(recipe, 1):
+            tolerance = 0.06  # What is gathered is quantized again, in other blocks.
+        torch.manual_seed(0)
+        whole, x, upstream = te.LayerNormMLP(64, 256), *torch.randn(2, 2 * tokens, 64)
+        options = {"set_parallel_mode": True, "sequence_parallel": is_sequence_parallel}
+        part = te.LayerNormMLP(64, 256, tp_group=dist.group.WORLD, tp_size=2, **options)
+
+        def share(name, tensor):
+            return tensor.chunk(2, axes[name])[rank] if name in axes else tensor
+
+        for name, param in part.named_parameters():
+            param.data.copy_(share(name, whole.get_parameter(name)))
+        results = []
+        for module, own in ((part, rows), (whole, slice(None))):
+            inp = x[own].clone().requires_grad_()
+            if (recipe, tokens, is_sequence_parallel) == ("nvfp4", 24, True):
+                with pytest.raises(ValueError, match="multiples of 16"), autocast(te, recipe):
+                    module(inp)
+                return
+            with autocast(te, recipe):
+                result = module(inp)
+            result.backward(upstream[own])
+            results.append([result, inp.grad])
+        actual = [*results[0], *(part.get_parameter(name).grad for name in axes)]
+        shares = (share(name, whole.get_parameter(name).grad) for name in axes)
+        assert_all_close(actual, [*(each[rows] for each in results[1]), *shares], tolerance)
+
+
+@pytest.mark.slow
+@needs_te(2)
+@pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+@on_ranks(1)
+def test_megatrons_gpt_trains_under_each_recipe():
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+    from megatron.core.transformer import TransformerConfig
+
+    parallel_state.initialize_model_parallel()
+    tokens = torch.randint(50, (2, 24))
+    positions = torch.arange(24).expand(2, 24)
+    recipes = [
+        {"fp8": "hybrid", "fp8_recipe": name}
+        for name in ("delayed", "tensorwise", "mxfp8", "blockwise")
+    ]
+    for options in ({}, *recipes, {"fp4": "e2m1"}):
+        config = TransformerConfig(
+            num_layers=2, hidden_size=64, num_attention_heads=4, use_cpu_initialization=True,
+            hidden_dropout=0, attention_dropout=0, **options,
+        )  # fmt: skip
+        model = GPTModel(config, get_gpt_layer_with_transformer_engine_spec(), 50, 24)
+        optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
+        for _ in range(12):
+            optimizer.zero_grad()
+            loss = model(tokens, positions, None, labels=tokens.roll(1, 1)).mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        assert losses[-1] < 0.7 * losses[0], (options, losses)
