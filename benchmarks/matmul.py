@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.harness import Table, eager_and_compiled, parse_arguments
-from te_overlay import Dtypes, cast, mx, padding
+from te_overlay import Dtypes, cast, hardware, mx, padding
 
 
 def close(ours, theirs):
@@ -24,10 +24,17 @@ def emulation(table, m, k, n, element):
         return to_dtype(*left, kind, 32, dtype) @ to_dtype(*right, kind, 32, dtype).t()
 
     def peers():
-        if m > 64:
+        def unquantized(dtype):
             left, right = a.dequantize(dtype), b.dequantize(dtype).t()
-            return {"the plain matmul": lambda: left @ right}
-        return eager_and_compiled("torchao", torchao, *theirs)
+            return lambda: left @ right
+
+        # A CPU without bfloat16 instructions is very slow at many rows of it.
+        is_usable = a.is_cuda or m <= 64 or hardware.CPU_HAS_BFLOAT16
+        kinds = {dtype, *[torch.bfloat16] * is_usable}
+        plain = {
+            f"unquantized {str(kind)[6:]}": unquantized(kind) for kind in sorted(kinds, key=str)
+        }
+        return plain if m > 64 else plain | eager_and_compiled("torchao", torchao, *theirs)
 
     table.row(
         f"mx.matmul {element}", (m, k, n), lambda: mx.matmul(a, b.t(), dtype), peers, agree=close
@@ -56,7 +63,7 @@ def padded_linear(table, m, k, n):
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments(__doc__, [f"{m}x4096x4096" for m in (1, 16, 64, 4096)])
+    arguments = parse_arguments(__doc__, [f"{m}x4096x4096" for m in (1, 4, 16, 64, 4096)])
     table = Table(arguments)
     for shape in arguments.shapes:
         for element in ("e4m3", "e2m1"):

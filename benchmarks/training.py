@@ -3,6 +3,7 @@
 The TE rows need a real Transformer Engine 2.x.
 """
 
+import copy
 import functools
 import importlib.util
 from unittest import mock
@@ -133,23 +134,86 @@ def te_layers(table, tokens, features):
         table.row(name, shape, padded, lambda: {"aligned": aligned}, agree=anything)
 
 
-def module_pass_through_microseconds():
-    """What the two patches on the way add to a module call that TE takes, under FP8."""
+def pass_through_microseconds():
+    """What each patch adds to a call that TE takes. TE's function is replaced by an empty one."""
     import transformer_engine.pytorch as te
-    from te_overlay.overrides.te.modules import gates, host, routing
+    import transformer_engine_torch as tex
 
-    def bare(module, inp):
+    from te_overlay.overrides.te import module_arguments
+    from te_overlay.overrides.te.functions import activations, routing
+
+    def bare(*args):
         pass
 
-    layer, x = te.Linear(64, 64, device="cpu"), torch.ones(64, 64)
-    functions = (bare, routing.wrap_forward(bare), gates.wrap_prepare_forward(bare))
+    x, quantizer = torch.ones(64, 64), te.MXFP8Quantizer(tex.DType.kFloat8E4M3)
+    x = x.cuda() if torch.cuda.is_available() else x
+    quantizer.internal = True
+    stored, gelu = quantizer(x), next(each for each in activations.entries() if each.name == "gelu")
+    calls = {
+        "forward": (module_arguments.wrap_forward(bare), te.Linear(64, 64), x),
+        "quantize": (routing.wrap_quantize(bare), x, quantizer),
+        "gelu": (routing.then_cast(*gelu)(bare), x, quantizer),
+        "generic_gemm": (routing.wrap_gemm(bare), stored, True, stored, False, *[None] * 12),
+    }
     with (
-        te.fp8_autocast(),
-        mock.patch.object(torch.Tensor, "is_cuda", torch.Tensor.is_cpu),
-        mock.patch.object(host.host(), "emulates", False),
+        mock.patch.object(routing, "capability_of", lambda index: (10, 0)),
+        mock.patch.object(
+            torch.Tensor, "is_cuda", torch.Tensor.is_cuda if x.is_cuda else torch.Tensor.is_cpu
+        ),
     ):
-        times = [microseconds(function, layer, x) for function in functions]
-    return times[1] + times[2] - 2 * times[0]
+        routing._cast_refusal.cache_clear(), routing._gemm_refusal.cache_clear()
+        return {
+            name: microseconds(*call) - microseconds(bare, *call[1:])
+            for name, call in calls.items()
+        }
+
+
+def converted_layer(table):
+    def job(layer):
+        x = torch.randn(8, 64, device=table.device, requires_grad=True)
+
+        def run():
+            layer.zero_grad()
+            layer(x).sum().backward()
+
+        return run
+
+    plain = nn.Linear(64, 64, device=table.device)
+    ours, peers = job(te_overlay.convert(copy.deepcopy(plain))), {"unquantized": job(plain)}
+    table.row("converted Linear", (8, 64, 64), ours, lambda: peers, agree=anything)
+
+
+def llama_step(table, tokens):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=1024, hidden_size=576, intermediate_size=1536, num_hidden_layers=4,
+        num_attention_heads=9, use_cache=False,
+    )  # fmt: skip
+    batch = torch.randint(1024, (tokens // 64, 64), device=table.device)
+
+    def job(level):
+        model = transformers.LlamaForCausalLM(config).to(table.device)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        if level:
+            model, optimizer = te_overlay.initialize(model, optimizer, level)
+
+        def run():
+            optimizer.zero_grad()
+            with torch.autocast(table.device, torch.bfloat16, enabled=table.device != "cpu"):
+                model(batch, labels=batch).loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        return run
+
+    table.row(
+        "Llama step, O2",
+        (tokens, 576),
+        job("O2"),
+        lambda: {"unquantized": job(None)},
+        agree=anything,
+    )
 
 
 if __name__ == "__main__":
@@ -159,8 +223,13 @@ if __name__ == "__main__":
         adam(table, count, shape)
     for shape in arguments.shapes:
         own_layer(table, *shape)
+    converted_layer(table)
+    for tokens in (512, 64) if importlib.util.find_spec("transformers") else ():
+        llama_step(table, tokens)
     if importlib.util.find_spec("transformer_engine"):
         for shape in arguments.shapes:
             te_layers(table, *shape)
-        added = module_pass_through_microseconds()
-        print(f"\nA module call that passes through to TE takes {added:.2f} µs longer.")
+        added = ", ".join(
+            f"{name} {time:.2f} µs" for name, time in pass_through_microseconds().items()
+        )
+        print(f"\nA call that passes through to TE takes longer by: {added}.")

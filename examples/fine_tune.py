@@ -1,9 +1,14 @@
-"""Fine-tunes a Hugging Face model on a text file: float32 AdamW, then MS-AMP's O1 and O2."""
+"""Fine-tunes a Hugging Face model on a text file: float32 AdamW, then in low bits.
+
+Started with torchrun, it shards the model with FSDP2.
+"""
 
 import gc
 
 import torch
+import torch.distributed as dist
 from runs import parser_for, read_text, report, split, train
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import te_overlay
@@ -20,9 +25,19 @@ SMALL_LLAMA = LlamaConfig(
 
 
 def bytes_per_parameter(parameters, optimizer):
-    """Weights, gradients and optimizer states."""
+    """This rank's weights, gradients and optimizer states."""
     tensors = [x for p in parameters for x in (p, p.grad, *optimizer.state[p].values())]
-    return sum(getattr(x, "nbytes", 0) for x in tensors) / sum(p.numel() for p in parameters)
+    own = [getattr(x, "_local_tensor", x) for x in tensors if torch.is_tensor(x)]
+    parts = [y for x in own for y in (x.packed.buffers() if hasattr(x, "packed") else [x])]
+    return sum(x.nbytes for x in parts) / sum(p.numel() for p in parameters)
+
+
+def shard(model):
+    mesh = dist.device_mesh.init_device_mesh(model.device.type, (dist.get_world_size(),))
+    for module in model.modules():
+        if type(module).__name__ in model._no_split_modules:
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
 
 
 def run(level, arguments, rows, held_out):
@@ -35,6 +50,9 @@ def run(level, arguments, rows, held_out):
         model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
         rate, batch, tested = 1e-4, 2, 24
     model.to(arguments.device).train()
+    if dist.is_initialized():
+        shard(model)
+        torch.manual_seed(arguments.seed + dist.get_rank())  # For batches of its own.
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
     if level == "O2-fp8":
         te_overlay.convert(model, arguments.recipe)
@@ -60,10 +78,18 @@ if __name__ == "__main__":
         "--recipe", default="fp8", type=lambda name: None if name == "none" else name
     )
     arguments = parser.parse_args()
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo" if arguments.device == "cpu" else "nccl")
+        if arguments.device != "cpu":
+            torch.cuda.set_device(dist.get_node_local_rank())
     text = read_text(arguments.text)
     if arguments.from_scratch:
         tokens = list(text.encode())
     else:
         tokens = AutoTokenizer.from_pretrained(arguments.model).encode(text, verbose=False)
     data = split(tokens, 128, arguments.device)
-    report({level: run(level, arguments, *data) for level in arguments.levels}, arguments.plot)
+    runs = {level: run(level, arguments, *data) for level in arguments.levels}
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        report(runs, arguments.plot)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -10,11 +10,17 @@ from torch import Tensor
 
 from te_overlay import emulation, hardware
 from te_overlay.gemm import decoded, native, support
+from te_overlay.gemm.few_rows import FewRows
 from te_overlay.gemm.problem import BackEnd, Problem, along_k, operand_of
 from te_overlay.padding import plans
 from te_overlay.tensor import Packed, views
 
-BACK_ENDS: list[BackEnd] = [native.ScaledMm(), decoded.DecodedInPanels(), decoded.Decoded()]
+BACK_ENDS: list[BackEnd] = [
+    native.ScaledMm(),
+    FewRows(),
+    decoded.DecodedInPanels(),
+    decoded.Decoded(),
+]
 
 
 class Route(NamedTuple):

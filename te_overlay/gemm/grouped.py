@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from te_overlay import hardware
 from te_overlay.gemm import decoded, dispatch, native
+from te_overlay.gemm.few_rows import FewRows
 from te_overlay.gemm.problem import BackEnd, Problem, matrices_of, rows_of
 from te_overlay.tensor import Packed, Spec, tracing
 
@@ -49,7 +50,7 @@ class GroupByGroup:
         )  # fmt: skip
 
 
-BACK_ENDS: list[BackEnd] = [native.ScaledGroupedMm(), DecodedGroupedMm(), GroupByGroup()]
+BACK_ENDS: list[BackEnd] = [native.ScaledGroupedMm(), FewRows(), DecodedGroupedMm(), GroupByGroup()]
 
 
 def grouped_matmul(
@@ -71,6 +72,8 @@ def grouped_matmul(
         return dispatch.run(problem, BACK_ENDS[-1:], strict)
 
     # torch's kernels trust the offsets, and leave the rows after them unwritten.
+    if offsets.is_cpu and not tracing.is_traced(offsets):
+        _bounds(offsets, a.shape[0])
     rows, offsets = a.shape[0], offsets.to(a.device, torch.int32).contiguous()
     sizes = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), rows))
     torch._assert_async((sizes >= 0).all(), _BAD_OFFSETS)

@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from te_overlay import formats
+from te_overlay.nn import shards
 from te_overlay.nn.layers import FP8Linear, GemmWeight
 from te_overlay.nn.parameter import ScalingParameter, convert_in_place
 from te_overlay.nn.recipes import RECIPES
 from te_overlay.nn.weight_storage import WeightStorage
 from te_overlay.scaling import Dtypes, QType
 from te_overlay.scaling.dtypes import format_of
+from te_overlay.tensor import dequantized
 
 _log = logging.getLogger("te_overlay")
 
@@ -59,6 +62,8 @@ def plan_for(
     holders: dict[nn.Parameter, list[tuple[nn.Module, str]]] = defaultdict(list)
     excluded, unknown = {}, {}
     for path, module in model.named_modules():
+        if _has_run_sharded(module):
+            raise ValueError("convert a model that FSDP2 shards before its first forward pass")
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise ValueError(
                 "convert the model first, and wrap it in DistributedDataParallel afterwards"
@@ -80,23 +85,35 @@ def plan_for(
     for param, reason in (unknown | excluded).items():
         if param in excluded:
             holders.pop(param, None)
-        if param not in holders and not isinstance(param, ScalingParameter):
+        if param not in holders and not is_converted(param):
             left_alone[reason].append(param)
     for param, ((module, name), *_) in holders.items():
         _check_convertible(param, f"{type(module).__name__}.{name}")
     return Plan(dict(holders), dict(left_alone))
 
 
+def _has_run_sharded(module: nn.Module) -> bool:
+    """FSDP2 has then decided how to gather each weight."""
+    get_state = getattr(module, "_get_fsdp_state", None)
+    return get_state is not None and get_state()._is_root is not None
+
+
+def is_converted(param: Tensor) -> bool:
+    return isinstance(shards.local_of(param), ScalingParameter)
+
+
 def _check_convertible(param: nn.Parameter, name: str) -> None:
-    if isinstance(param, ScalingParameter):
+    if is_converted(param):
         return
-    if type(param) is not nn.Parameter or param.is_meta:
-        kind = "on the meta device" if param.is_meta else f"a {type(param).__name__}"
+    local = shards.local_of(param)
+    if type(local) is not (Tensor if shards.is_distributed(param) else nn.Parameter):
         raise ValueError(
-            f"cannot convert {name}, which is {kind}; "
-            "sharded (FSDP) and quantized weights are not supported"
+            f"cannot convert {name}, which is a {type(local).__name__}; quantized weights and "
+            "those of FSDP 1 are not supported"
         )
     formats.of_dtype(param.dtype)
+    if local is not param:
+        return
     # One more user may be the node that accumulates its gradient, which a swap deals with.
     is_held = param._use_count() > 1 + param.requires_grad  # type: ignore[attr-defined]
     if is_held or weakref.getweakrefs(param):
@@ -124,32 +141,48 @@ def convert(
     element = format_of(weight_qtype).name
     # Whatever can fail, such as the kernels' build, fails before any change.
     storages = {
-        param: WeightStorage.of(param, element)
+        param: WeightStorage.of(shards.local_of(param), element)
         for param in plan.holders
-        if not isinstance(param, ScalingParameter)
+        if not is_converted(param)
     }
     for param, places in plan.holders.items():
-        if param in storages:
-            storage = storages.pop(param)
-            finds_gemms = recipe and not all(_is_ours(module) for module, _ in places)
-            storage.recipe, kind = (recipe, GemmWeight) if finds_gemms else (None, ScalingParameter)
+        local = shards.local_of(param)
+        storage = local._storage if isinstance(local, ScalingParameter) else storages.pop(param)
+        finds_gemms = recipe and not all(_is_ours(module) for module, _ in places)
+        storage.recipe = recipe if finds_gemms else storage.recipe
+        is_looked_up = any(isinstance(module, nn.Embedding) for module, _ in places)
+        storage.is_only_multiplied = bool(recipe) and not is_looked_up
+        if shards.is_distributed(param) and not is_converted(param):
+            param._local_tensor = shards.shard_of(storage, param.dtype)
+        elif not is_converted(param):
+            kind = GemmWeight if finds_gemms else ScalingParameter
             convert_in_place(param, kind.holding(storage, param.dtype, param.requires_grad))
-        elif isinstance(param, GemmWeight) and recipe:
-            param._storage.recipe = recipe
         for module, name in places:
             _adopt(module, name, recipe)
     _log.warning("te_overlay %s", _summary(plan))
     return model
 
 
+def _linear_class(module: nn.Module) -> type | None:
+    """nn.Linear or FP8Linear, if it is one. `fully_shard` gives a module a class of its own."""
+    cls = type(module)
+    cls = cls.__bases__[-1] if hasattr(cls, "_get_fsdp_state") else cls
+    return cls if cls in (nn.Linear, FP8Linear) else None
+
+
 def _is_ours(module: nn.Module) -> bool:
     """Whether it has no GEMM, or gets our `forward`."""
-    return type(module) in (nn.Linear, FP8Linear) or isinstance(module, nn.Embedding)
+    return _linear_class(module) is not None or isinstance(module, nn.Embedding)
 
 
 def _adopt(module: nn.Module, name: str, recipe: str | None) -> None:
-    if type(module) in (nn.Linear, FP8Linear):
-        module.__class__ = FP8Linear if recipe else nn.Linear
+    if (old := _linear_class(module)) is not None:
+        cls = type(module)
+        new: type = FP8Linear if recipe else nn.Linear
+        if cls is not old:
+            own = {key: x for key, x in vars(cls).items() if key not in ("__dict__", "__weakref__")}
+            new = type(f"FSDP{new.__name__}", (*cls.__bases__[:-1], new), own)
+        module.__class__ = new
         if isinstance(module, FP8Linear) and recipe:
             module.recipe = recipe
     for hook in module._forward_pre_hooks.values():
@@ -168,12 +201,27 @@ class _NoticeReplacement:
         for name in self.names:
             # torch.func and parametrizations put other tensors there for a while.
             weight = module._parameters.get(name)
-            if isinstance(weight, nn.Parameter) and not isinstance(weight, ScalingParameter):
+            if isinstance(weight, nn.Parameter) and not isinstance(
+                shards.local_of(weight), ScalingParameter | shards.GatheredWeight
+            ):
                 raise RuntimeError(
                     f"{type(module).__name__}.{name} was replaced after it was converted, so its "
-                    "optimizer no longer trains it. FSDP and load_state_dict(assign=True) do that. "
-                    "Convert the model again, and give the new weight to the optimizer"
+                    "optimizer no longer trains it. FSDP 1 and load_state_dict(assign=True) do "
+                    "that. Convert the model again, and give the new weight to the optimizer"
                 )
+
+
+def watch_for_parallelizing() -> RemovableHandle:
+    return nn.modules.module.register_module_parameter_registration_hook(_convert_shard)
+
+
+def _convert_shard(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
+    """`parallelize_module` puts a DTensor of real values in a converted weight's place."""
+    old = module._parameters.get(name)
+    if isinstance(old, ScalingParameter) and shards.is_distributed(new):
+        local, stored = new._local_tensor, old._storage
+        storage = WeightStorage.of(dequantized(local, torch.float32), stored.packed.spec.element)
+        new._local_tensor = shards.shard_of(storage.used_as(stored), new.dtype)
 
 
 def lend_real_values(
@@ -181,7 +229,11 @@ def lend_real_values(
 ) -> None:
     """Plain float32 loads into any model. As in torch, writing to it changes the weight."""
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        if isinstance(param, ScalingParameter) and state.get(prefix + name, param) is not param:
+        if (
+            isinstance(param, ScalingParameter)
+            and not param.is_meta
+            and state.get(prefix + name, param) is not param
+        ):
             state[prefix + name] = param._storage.lend()
 
 

@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from te_overlay.nn.linear import linear
 from te_overlay.nn.parameter import ScalingParameter
-from te_overlay.tensor import Spec, is_plain, saved
+from te_overlay.nn.tensor_parallel import parallel_linear
+from te_overlay.nn.weight_storage import WeightStorage
+from te_overlay.tensor import QuantizedTensor, Spec, is_plain, saved
 from te_overlay.tensor.tracing import traced_whole
 
 if TYPE_CHECKING:
@@ -22,15 +24,19 @@ class FP8Linear(nn.Linear):
     recipe = "fp8"
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, self.recipe)
+        weight = self.weight
+        if hasattr(weight, "placements"):
+            return parallel_linear(input, weight, self.bias, self.recipe)  # type: ignore[arg-type]
+        return linear(input, weight, self.bias, self.recipe)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe!r}"
 
 
-@saved.saved_as("te_overlay")
-class GemmWeight(ScalingParameter):
-    """The weight of a layer whose `forward` is not ours. It quantizes the GEMMs that it is in."""
+class FindsItsGemms(QuantizedTensor):
+    """Quantizes the GEMMs that it is in, if its storage names a recipe."""
+
+    _storage: WeightStorage
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -64,6 +70,11 @@ class GemmWeight(ScalingParameter):
         return self
 
 
+@saved.saved_as("te_overlay")
+class GemmWeight(FindsItsGemms, ScalingParameter):  # type: ignore[misc]
+    """A converted weight of a layer whose `forward` is not ours, such as GPT-2's Conv1D."""
+
+
 def _operands(
     func: Callable[..., object], args: tuple, kwargs: dict
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, bool] | None:
@@ -80,7 +91,8 @@ def _operands(
 
 
 def _is_quantizable(x: Tensor, weight: Tensor) -> bool:
-    return isinstance(weight, GemmWeight) and is_plain(x) and x.dtype != torch.float64
+    is_usual = is_plain(x) and x.dtype != torch.float64 and not hasattr(x, "placements")
+    return isinstance(weight, FindsItsGemms) and is_usual
 
 
 @traced_whole(
@@ -90,6 +102,5 @@ def _is_quantizable(x: Tensor, weight: Tensor) -> bool:
 def _under_own_recipe(
     x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, is_turned: bool
 ) -> Tensor:
-    assert isinstance(weight, GemmWeight)
-    recipe = weight._storage.recipe or "fp8"
-    return linear(x, weight.mT if is_turned else weight, bias, recipe, offsets)
+    assert isinstance(weight, FindsItsGemms) and weight._storage.recipe
+    return linear(x, weight.mT if is_turned else weight, bias, weight._storage.recipe, offsets)

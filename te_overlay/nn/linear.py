@@ -87,10 +87,11 @@ class _QuantizedLinear(torch.autograd.Function):
         # Blocks down a column would span experts, so their gradient is summed from the rows.
         is_grouped = call.offsets is not None
         inputs = call.recipe.input(packed_of(x), True, for_weight and not is_grouped)
-        weights = call.recipe.weight(packed_of(weight), True, for_input)
+        keeps_weight = for_input and not getattr(weight, "IS_GATHERED_AGAIN", False)
+        weights = call.recipe.weight(packed_of(weight), True, keeps_weight)
         kept = (
             inputs[not is_grouped] if for_weight else None,
-            weights.columns if for_input else None,
+            weights.columns if keeps_weight else None,
         )
         # A tensor whose history is this call, for errors in higher derivatives to hang on.
         anchor = x.new_empty(0)
@@ -130,6 +131,8 @@ def _gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     call, offsets, (for_input, for_weight) = ctx.call, ctx.call.offsets, ctx.needs_input_grad[:2]
     is_grouped = offsets is not None
+    if for_input and weights is None and ctx.weight is not None:
+        weights = call.recipe.weight(packed_of(ctx.weight), False, True).columns
     rows, columns = call.recipe.gradient(
         packed_of(upstream), for_input or is_grouped, for_weight and not is_grouped
     )

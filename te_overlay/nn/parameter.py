@@ -1,6 +1,7 @@
 """A parameter that is stored in low bits, and otherwise behaves as any other."""
 
 import copy
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -75,7 +76,7 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
         ):
             hooks = getattr(self, name)
             hooks = OrderedDict() if hooks is None else hooks
-            hooks[_OUR_HOOK] = ours
+            hooks[OUR_HOOK] = ours
             setattr(self, name, hooks)
         self.requires_grad_(was_required)
 
@@ -170,8 +171,7 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
             storage = old.twin()  # The old one is left to its views.
             storage.write((), new.float(), is_copy=True)
         else:
-            storage = WeightStorage.of(new, packed.spec.element)
-            storage.recipe = old.recipe
+            storage = WeightStorage.of(new, packed.spec.element).used_as(old)
             if has_shape and new.device != self.device and not (new.is_meta or self.is_meta):
                 # A move keeps the bits that a 16-bit dtype does not show.
                 moved = packed.mapped(lambda part: part.to(new.device))
@@ -182,6 +182,27 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
         return storage
 
     # Copies
+
+    def with_buffers(self, packed: Packed, dtype: torch.dtype) -> "Self":
+        twin = super().with_buffers(packed, dtype)
+        twin._storage.used_as(self._storage)
+        return twin
+
+    def detach(self) -> Tensor:  # type: ignore[override]
+        """`distribute_tensor` hands the result to a collective that does not dispatch on it."""
+        if self.is_parameter and _is_called_from("torch.distributed.tensor._api"):
+            return self.real_values(self.dtype)
+        return super().detach()
+
+    def new_zeros(self, *args: object, **options: object) -> Tensor:
+        """FSDP2 makes a shard this way. Others want a plain tensor, as for a hidden state."""
+        zeros: Tensor = super().new_zeros(*args, **options)  # type: ignore[call-overload]
+        if not _is_called_from("torch.distributed.fsdp"):
+            return zeros
+        from te_overlay.nn.shards import shard_of
+
+        storage = WeightStorage.of(zeros, self._storage.packed.spec.element)
+        return shard_of(storage.used_as(self._storage), self.dtype)
 
     def __reduce_ex__(self, protocol: object) -> str | tuple:
         if not self.is_parameter:
@@ -208,7 +229,12 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
 
 
 _SCHEMA = saved.Schema("ScalingParameter", {"recipe": str | None, "attributes": dict})
-_OUR_HOOK = -1  # torch numbers the others from zero.
+OUR_HOOK = -1  # torch numbers the others from zero.
+
+
+def _is_called_from(package: str) -> bool:
+    """Of the method that asks."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(package)
 
 
 @unserializable_hook
@@ -264,7 +290,11 @@ def convert_in_place(param: nn.Parameter, converted: ScalingParameter) -> None:
     """`param` becomes `converted`, and keeps its identity, attributes, hooks and gradient."""
     gradient, attributes = param.grad, dict(vars(param))
     # An earlier state_dict goes on standing for the weight.
-    if param.nbytes == param.untyped_storage().nbytes() and has_other_holders(param):
+    if (
+        not param.is_meta
+        and param.nbytes == param.untyped_storage().nbytes()
+        and has_other_holders(param)
+    ):
         converted._storage.mirror = param.data
         converted._storage.changed()
     torch.utils.swap_tensors(param, converted)

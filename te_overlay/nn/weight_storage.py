@@ -32,6 +32,7 @@ class WeightStorage(Storage):
     # `.data`. The two are kept equal for as long as anyone else holds it.
     mirror: Tensor | None = None
     recipe: str | None = None  # For a weight that finds its own GEMMs.
+    is_only_multiplied: bool = False  # By quantized GEMMs, so FSDP2 can gather it as FP8.
     gradients_begun: int = 0
     is_first_contribution: bool = False
     expects_own_values: bool = False
@@ -44,8 +45,13 @@ class WeightStorage(Storage):
             codes = values.new_empty(values.shape, dtype=formats.BY_NAME[element].storage)
             scale_inv, amax = (values.new_ones(size, dtype=torch.float32) for size in ((), (1,)))
             storage = cls(Packed.per_tensor(codes, element, scale_inv, amax))
-        storage._store_whole(values.detach(), to_nearest=scale_inv.clone())
+        if not values.is_meta:
+            storage._store_whole(values.detach(), to_nearest=scale_inv.clone())
         return storage
+
+    def used_as(self, other: "WeightStorage") -> "WeightStorage":
+        self.recipe, self.is_only_multiplied = other.recipe, other.is_only_multiplied
+        return self
 
     # Reading
 
@@ -90,14 +96,14 @@ class WeightStorage(Storage):
             for size, stride in zip(codes.shape, codes.stride(), strict=True)
         ):
             raise RuntimeError("cannot write to a view whose elements share memory")
+        to_nearest = None
+        if is_copy:
+            change = (values - self.read(steps)).abs().mean()
+            to_nearest = (~(change <= values.abs().mean() * _REPLACING_CHANGE)).float()
         if steps:
-            self._write_part(steps, values)
-        elif is_copy:
-            change = (values - self.read(())).abs().mean()
-            is_replaced = ~(change <= values.abs().mean() * _REPLACING_CHANGE)
-            self._write_whole(values, to_nearest=is_replaced.float())
+            self._write_part(steps, values, to_nearest)
         else:
-            self._write_whole(values)
+            self._write_whole(values, to_nearest)
 
     def twin(self) -> "WeightStorage":
         attempts = self.attempts if self.attempts is None else self.attempts.clone()
@@ -159,7 +165,7 @@ class WeightStorage(Storage):
         scale_inv.copy_((1 / scale + (largest * 0 if spec.bits == 8 else 0)).view_as(scale_inv))
         return inexact
 
-    def _write_part(self, steps: Sequence[Step], values: Tensor) -> None:
+    def _write_part(self, steps: Sequence[Step], values: Tensor, to_nearest: Tensor | None) -> None:
         codes, scale_inv, amax, spec, _ = self._part(steps)
         assert scale_inv is not None and amax is not None
         largest = torch.maximum(amax, _amax(values))
@@ -167,8 +173,8 @@ class WeightStorage(Storage):
         if not (largest.isfinite() & (scale * scale_inv == 1)).item():
             whole = self.read(()).contiguous()
             views.replay(steps, whole).copy_(values)
-            return self._write_whole(whole)
-        self._attempts().add_(self._encode(values, codes, scale, None))
+            return self._write_whole(whole, to_nearest)
+        self._attempts().add_(self._encode(values, codes, scale, to_nearest))
         amax.copy_(torch.maximum(amax, _amax(codes, spec.element) / scale))
         self._refresh_mirror(steps)
 

@@ -12,9 +12,11 @@ from torch.optim.optimizer import StateDict
 from te_overlay.distributed import averaging
 from te_overlay.kernels import ops
 from te_overlay.nn import gradient
+from te_overlay.nn.conversion import is_converted
 from te_overlay.nn.gradient import LowBitGradient
 from te_overlay.nn.parameter import ScalingParameter
-from te_overlay.optim import moments
+from te_overlay.nn.shards import is_distributed, local_of
+from te_overlay.optim import moments, sharded
 from te_overlay.optim.moments import FIRST, SECOND
 from te_overlay.scaling import Dtypes, QType
 from te_overlay.tensor import Packed, dequantized
@@ -42,6 +44,8 @@ class LBAdam(torch.optim.Optimizer):
     """
 
     decoupled_weight_decay = False
+    # Until the first step, the module and the name of each parameter, which sharding may replace.
+    places: dict[Tensor, tuple[torch.nn.Module, str]] | None = None
 
     def __init__(
         self,
@@ -58,16 +62,11 @@ class LBAdam(torch.optim.Optimizer):
         exp_avg_sq_dtype: torch.dtype = torch.float16,
         tensor_scale: bool = True,
     ) -> None:
-        if (exp_avg_dtype, exp_avg_sq_dtype) not in moments.CHOICES:
-            raise ValueError(
-                "exp_avg_dtype and exp_avg_sq_dtype must be uint8 and float16, both uint8, "
-                "or both float32"
-            )
         if not tensor_scale:
             raise ValueError("tensor_scale=False is not supported: the scales cannot be chosen")
-        if not bias_correction:
-            raise ValueError("bias_correction=False is not supported")
-        self.exp_avg_sq_dtype = exp_avg_sq_dtype
+        if bias_correction is not True:
+            raise ValueError(f"bias_correction={bias_correction} is not supported")
+        self.exp_avg_sq_dtype = moments.second_dtype(exp_avg_dtype, exp_avg_sq_dtype)
         decoupled = self.decoupled_weight_decay
         defaults = {"lr": lr, "betas": betas, "eps": eps, "amsgrad": amsgrad, "maximize": maximize}
         decay = weight_decay if weight_decay is not None else 1e-2 if decoupled else 0.0
@@ -75,9 +74,36 @@ class LBAdam(torch.optim.Optimizer):
             params, defaults | {"weight_decay": decay, "decoupled_weight_decay": decoupled}
         )
 
+    @property
+    def param_groups(self) -> list[StateDict]:
+        groups = self.__dict__["param_groups"]
+        for group in groups if self.places else ():
+            group["params"][:] = map(self._as_sharded, group["params"])
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[StateDict]) -> None:
+        self.__dict__["param_groups"] = groups
+
+    def _as_sharded(self, param: Tensor) -> Tensor:
+        if not self.places or param not in self.places:
+            return param
+        module, name = self.places[param]
+        current = module._parameters.get(name)
+        if not is_distributed(current):
+            return param
+        if current is not param:
+            if self.state.get(param):
+                raise RuntimeError("shard the model before its optimizer has any state")
+            self.places[current] = self.places.pop(param)
+        sharded.keep_gradient_small(current)
+        return current
+
     def add_param_group(self, param_group: StateDict) -> None:
         check_group(self.defaults | param_group)
         super().add_param_group(param_group)
+        for param in filter(is_distributed, param_group["params"]):
+            sharded.keep_gradient_small(param)
 
     def all_reduce_grads(self, model: torch.nn.Module) -> None:
         """Averages the converted weights' gradients over all ranks, where DDP does not."""
@@ -98,6 +124,7 @@ class LBAdam(torch.optim.Optimizer):
             self._step_scaled(group, first)
             self._step_plain(group)
             first += len(group["params"])
+        self.places = None
         return loss
 
     def _step_scaled(self, group: StateDict, first_index: int) -> None:
@@ -108,11 +135,15 @@ class LBAdam(torch.optim.Optimizer):
         ]
         flags = (group["decoupled_weight_decay"], group["maximize"])
         for index, param in enumerate(group["params"], first_index):
-            if not isinstance(param, ScalingParameter) or (grad := param.grad) is None:
+            local = local_of(param)
+            if (
+                not isinstance(local, ScalingParameter)
+                or (grad := sharded.local_gradient(param)) is None
+            ):
                 continue
-            state, weight = self.state[param], param.packed
+            state, weight = self.state[param], local.packed
             if not state:
-                state.update(moments.zeros(param, self.exp_avg_sq_dtype), step=0)
+                state.update(moments.zeros(local, self.exp_avg_sq_dtype), step=0)
             elif not self._is_adopted(state):  # It was converted late, or a moment was replaced.
                 state = self.state[param] = self.adopted(param, state)
             step = state["step"] = state["step"] + 1
@@ -132,12 +163,12 @@ class LBAdam(torch.optim.Optimizer):
                 all_states += states
                 gradients += stored[:3]
                 seeds.append(seed)
-            stepped.append(param)
+            stepped.append((param, local._storage))
         for (_, step), batch in batches.items():
             ops.adam_step(*batch, step, *numbers, *flags)
-        for param in stepped:
-            param._storage.changed()
-        torch.autograd.graph.increment_version(stepped)
+        for _, storage in stepped:
+            storage.changed()
+        torch.autograd.graph.increment_version([param for param, _ in stepped])
 
     def _is_adopted(self, state: StateDict) -> bool:
         is_plain_wanted = self.exp_avg_sq_dtype == torch.float32
@@ -148,26 +179,24 @@ class LBAdam(torch.optim.Optimizer):
     def _step_plain(self, group: StateDict) -> None:
         by_fusion = defaultdict(list)
         for param in group["params"]:
-            if isinstance(param, ScalingParameter) or param.grad is None:
+            if is_converted(param) or (grad := sharded.local_gradient(param)) is None:
                 continue
-            state = self.state[param]
+            state, local = self.state[param], local_of(param)
             if not state:
-                state.update({name: torch.zeros_like(param) for name in (FIRST, SECOND)})
-                state["step"] = param.new_zeros((), dtype=torch.float32)
+                state.update({name: torch.zeros_like(param) for name in moments.PAIR})
+                state["step"] = local.new_zeros((), dtype=torch.float32)
+            tensors = (local, grad, local_of(state[FIRST]), local_of(state[SECOND]))
             # torch's fused step ignores strides.
-            tensors = (param, param.grad, state[FIRST], state[SECOND])
             is_dense = all(type(x) in _PLAIN and x.is_contiguous() for x in tensors)
-            by_fusion[is_dense and param.is_floating_point()].append(param)
+            by_fusion[is_dense and param.is_floating_point()].append((*tensors, state["step"]))
         options = {
             name: group[name]
             for name in ("lr", "eps", "weight_decay", "maximize", "decoupled_weight_decay")
         }
-        for is_fused, params in by_fusion.items():
-            first, second, steps = (
-                [self.state[p][name] for p in params] for name in (FIRST, SECOND, "step")
-            )
+        for is_fused, rows in by_fusion.items():
+            params, grads, first, second, steps = map(list, zip(*rows, strict=True))
             torch_adam(
-                params, [p.grad for p in params], first, second, [], steps, fused=is_fused,
+                params, grads, first, second, [], steps, fused=is_fused,
                 foreach=False, amsgrad=False, has_complex=any(map(torch.is_complex, params)),
                 beta1=group["betas"][0], beta2=group["betas"][1], **options,
             )  # fmt: skip
@@ -215,22 +244,25 @@ class LBAdam(torch.optim.Optimizer):
 
     def adopted(self, param: Tensor, state: StateDict) -> StateDict:
         """Our form of a parameter's state in torch's Adam, or in another of ours."""
-        is_scaled = isinstance(param, ScalingParameter)
-        pair = moments.real(state, param.shape) if is_scaled else (state[FIRST], state[SECOND])
-        if any(moment.shape != param.shape for moment in pair):
+        local, state = local_of(param), {name: local_of(x) for name, x in state.items()}
+        state = {**state, **moments.joined(state, local.shape)}
+        is_scaled = isinstance(local, ScalingParameter)
+        pair = moments.real(state, local.shape) if is_scaled else (state[FIRST], state[SECOND])
+        if any(moment.shape != local.shape for moment in pair):
             raise ValueError(
                 f"a state of shape {tuple(pair[0].shape)} is not for "
-                f"a parameter of shape {tuple(param.shape)}"
+                f"a parameter of shape {tuple(local.shape)}"
             )
         if is_scaled:
-            first, second = (moment.to(param.device) for moment in pair)
+            first, second = (moment.to(local.device) for moment in pair)
             return {
                 **moments.stored(first, second, self.exp_avg_sq_dtype),
                 "step": int(state["step"]),
             }
-        first, second = (torch.empty_like(param).copy_(moment) for moment in pair)
-        step = param.new_full((), float(state["step"]), dtype=torch.float32)
-        return {FIRST: first, SECOND: second, "step": step}
+        own = {name: torch.empty_like(param) for name in moments.PAIR}
+        for target, moment in zip(own.values(), pair, strict=True):
+            local_of(target).copy_(moment)
+        return {**own, "step": local.new_full((), float(state["step"]), dtype=torch.float32)}
 
     def __getstate__(self) -> StateDict:
         # Moments in float16 have no saved form of their own.
@@ -244,7 +276,7 @@ class LBAdam(torch.optim.Optimizer):
             state["exp_avg_sq_dtype"] = Dtypes.get_dtype_from_qtype(types[1])
         super().__setstate__(state)
         for param, each in list(self.state.items()):
-            if each and isinstance(param, ScalingParameter):
+            if each and is_converted(param):
                 self.state[param] = self.adopted(param, each)
 
 
@@ -258,8 +290,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _saved(param: Tensor, state: StateDict) -> StateDict:
-    if not (state and isinstance(param, ScalingParameter)):
+    if not (state and is_converted(param)):
         return state
+    if is_distributed(param):
+        return sharded.saved(param, state)
     first, second = (moment.cpu().contiguous() for moment in moments.real(state, param.shape))
     step = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
     return {FIRST: first, SECOND: second, "step": step}
@@ -276,7 +310,8 @@ def _check_parameter(param: Tensor) -> None:
         return
     if param.grad.is_sparse:
         raise RuntimeError("Adam does not support sparse gradients")
-    if isinstance(param, ScalingParameter) and param._storage.packed.spec.element != "float16":
-        raise TypeError(f"Adam needs ScalingParameters in kFloat16, not in {param.qtype.name}")
+    local = local_of(param)
+    if isinstance(local, ScalingParameter) and local._storage.packed.spec.element != "float16":
+        raise TypeError(f"Adam needs ScalingParameters in kFloat16, not in {local.qtype.name}")
     if isinstance(param, ScalingParameter) and param._steps:
         raise TypeError("Adam cannot train a view of a ScalingParameter; clone() it first")

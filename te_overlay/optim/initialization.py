@@ -46,4 +46,9 @@ def initialize(
         param, state = optimizer.state.popitem()
         if state:
             ours.state[param] = ours.adopted(param, state)
+    ours.places = {
+        param: (module, name)
+        for module in model.modules()
+        for name, param in module.named_parameters(recurse=False)
+    }
     return model, ours

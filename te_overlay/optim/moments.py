@@ -13,10 +13,36 @@ from te_overlay.tensor import Packed, QuantizedTensor, packed_of, quantizing
 
 FIRST, SECOND, SECOND_ROOT = "exp_avg", "exp_avg_sq", "exp_avg_sq_root"
 
-# The dtypes that the two moments may be stored in.
-CHOICES = ((torch.uint8, torch.float16), (torch.uint8, torch.uint8), (torch.float32, torch.float32))
+PAIR = (FIRST, SECOND)
 
 _E4M3 = gradient.SPEC._replace(overall="")
+
+
+def second_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """It decides both: E4M3 goes with E4M3 or float16, and float32 with float32.
+
+    Any other pair gets the least of these that is as precise.
+    """
+    if any(
+        dtype not in (torch.uint8, torch.int8, torch.float16, torch.float32)
+        for dtype in (first, second)
+    ):
+        raise ValueError(
+            "exp_avg_dtype and exp_avg_sq_dtype must be uint8, int8, float16 or float32"
+        )
+    return torch.float32 if first.itemsize > 1 else torch.uint8 if second.itemsize == 1 else second
+
+
+def joined(state: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
+    """The moments of a state that was saved as their codes and scales."""
+    moments: dict[str, Tensor] = {}
+    for name in (FIRST, SECOND, SECOND_ROOT):
+        if (codes := state.get(f"{name}_codes")) is not None:
+            spec = _E4M3._replace(element="float16" if codes.dtype == torch.float16 else "e4m3")
+            packed = Packed(codes, state[f"{name}_scales"], None, spec, shape)
+            packed.check()
+            moments[name] = QuantizedTensor.wrap(packed, torch.float32)
+    return moments
 
 
 def stored(first: Tensor, second: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:

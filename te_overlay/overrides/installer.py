@@ -2,17 +2,18 @@
 
 import importlib
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 from torch.utils.hooks import RemovableHandle
 
 from te_overlay.distributed import ddp
+from te_overlay.nn import conversion
 from te_overlay.overrides.msamp import names as msamp
 from te_overlay.overrides.patching import importing, patch
 from te_overlay.overrides.patching.patch import Outcome, State, Supplied
@@ -20,6 +21,9 @@ from te_overlay.overrides.te import stand_ins
 from te_overlay.overrides.te.table import CUDA_MEANS_CPU, GROUPS
 from te_overlay.overrides.te.types import OLD_TEX, TE, TE_PYTORCH, TEX, te_release
 from te_overlay.overrides.te.without_gpu import CudaMeansCpu
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution, DistributionFinder
 
 _log = logging.getLogger("te_overlay")
 
@@ -44,7 +48,7 @@ class _Overlay:
 
     def __init__(self) -> None:
         self.outcomes: dict[str, Outcome] = {}
-        self.ddp_watch: RemovableHandle | None = None
+        self.watches: list[RemovableHandle] = []
         self.tensor_methods: list[Supplied] = []
         self.supplied: list[str] = []  # Kept after uninstall, for install to bring them back.
         self.te_major: int | None = None
@@ -82,6 +86,16 @@ class _Overlay:
             raise ModuleNotFoundError(msamp.not_supplied(name), name="msamp")
         return self._supply(name, self._fill_msamp)
 
+    def find_distributions(
+        self, context: "DistributionFinder.Context | None" = None
+    ) -> Iterator["Distribution"]:
+        """Only for whoever asks for MS-AMP by name."""
+        name = re.sub("[-_.]", "", getattr(context, "name", None) or "").lower()
+        if name == "msamp" and not self._is_installed("msamp"):
+            from te_overlay.overrides.msamp.metadata import MsAmp
+
+            yield MsAmp()
+
     def _is_installed(self, name: str) -> bool:
         return importing.real_spec(name, None, self) is not None
 
@@ -96,8 +110,8 @@ class _Overlay:
     def _fill_msamp(self, module: ModuleType) -> None:
         vars(module).update(msamp.MODULES[module.__name__])
         if module.__name__ == "msamp":
-            methods = msamp.TENSOR_METHODS.items()
-            self.tensor_methods = [Supplied(torch.Tensor, *method) for method in methods]
+            vars(module)["__getattr__"] = msamp.refuse_part
+            self.tensor_methods = [Supplied(*addition) for addition in msamp.ADDED_TO_TORCH]
             for child in ("common.dtype", "common.tensor", "nn", "optim", "te"):
                 importlib.import_module(f"msamp.{child}")  # As MS-AMP's own __init__ does.
 
@@ -193,7 +207,7 @@ def install() -> None:
     if _overlay in sys.meta_path:
         return
     sys.meta_path.insert(0, _overlay)
-    _overlay.ddp_watch = ddp.watch_for_wrapping()
+    _overlay.watches = [ddp.watch_for_wrapping(), conversion.watch_for_parallelizing()]
     if sys.modules.get(TE_PYTORCH) is not None:
         _overlay.patch_te()
     for name in tuple(_overlay.supplied):
@@ -205,8 +219,8 @@ def uninstall() -> None:
     if _overlay not in sys.meta_path:
         return
     sys.meta_path.remove(_overlay)
-    if _overlay.ddp_watch is not None:
-        _overlay.ddp_watch.remove()
+    for watch in _overlay.watches:
+        watch.remove()
     patch.undo(list(_overlay.outcomes.values()))
     for method in _overlay.tensor_methods:
         method.undo()

@@ -146,6 +146,10 @@ class ScalingMeta:
         )
 
     def __setstate__(self, state: saved.State) -> None:
+        if "locked" in state:  # MS-AMP wrote it.
+            fields = {name: state[name] for name in ("scale", "scale_inv", "amax", "window_size")}
+            counter = int(state["amax_counter"])
+            state = _SCHEMA.write(**fields, qtype=state["qtype"].name, amax_counter=counter)
         state = _SCHEMA.read(state)
         tensors = (state["scale"], state["scale_inv"], state["amax"])
         ScalingMeta.__init__(self, QTYPE_BY_NAME[state["qtype"]], *tensors, state["window_size"])

@@ -256,6 +256,8 @@ class ScalingTensor:
     ) -> object:
         if function in (torch.zeros_like, torch.ones_like):
             return function(args[0].value, **(kwargs or {}))
+        if function is torch.Tensor.copy_:  # As load_state_dict does.
+            return args[0].copy_(args[1].float(), *args[2:], **kwargs or {})
         if function is torch.is_floating_point:
             return False
         if function is torch._amp_foreach_non_finite_check_and_unscale_:
@@ -267,6 +269,9 @@ class ScalingTensor:
         return _SCHEMA.write(value=self.value, meta=self.meta, requires_grad=self.requires_grad)
 
     def __setstate__(self, state: saved.State) -> None:
+        if "_requires_grad" in state:  # MS-AMP wrote it.
+            fields = {name: state[name] for name in ("value", "meta")}
+            state = _SCHEMA.write(**fields, requires_grad=state["_requires_grad"])
         state = _SCHEMA.read(state)
         ScalingTensor.__init__(self, state["value"], state["meta"])
         self.requires_grad = state["requires_grad"]

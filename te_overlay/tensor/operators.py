@@ -82,6 +82,13 @@ def _view(func: OpOverload, args: tuple, kwargs: dict) -> object:
         return on_real_values(func, args, kwargs)
     if func is aten.as_strided.default and x._steps and arguments[2:] not in ((), (None,)):
         raise RuntimeError("a view of a quantized tensor shows no offset, so as_strided takes none")
+    is_whole = not x._steps and x.is_contiguous() and not any(arguments[2:])
+    if (
+        func is aten.as_strided.default
+        and is_whole
+        and arguments[:2] == ([*x.shape], [*x.stride()])
+    ):
+        return _alias(func, (x,), {})
     # torch checks the arguments, and works out the strides, on a tensor without data.
     with torch.utils._python_dispatch._disable_current_modes():
         blank = torch.empty(x._storage.extent(), device="meta")
@@ -105,17 +112,20 @@ def _copy(func: OpOverload, args: tuple, kwargs: dict) -> object:
     (x,) = args
     dtype, device = kwargs.get("dtype") or x.dtype, kwargs.get("device") or x.device
     is_floating = dtype.is_floating_point and dtype.itemsize > 1
-    packed = x.whole_blocks() if x.KEEPS_COPIES_QUANTIZED and is_floating else None
+    is_move = x.MOVES_QUANTIZED and dtype == x.dtype and device != x.device
+    packed = x.whole_blocks() if (x.KEEPS_COPIES_QUANTIZED or is_move) and is_floating else None
     if packed is None:
         return func(x.real_values(dtype if is_floating else x.dtype), **kwargs)
     non_blocking = kwargs.get("non_blocking", False)
-    return x.wrap(packed.mapped(lambda part: part.to(device, None, non_blocking, True)), dtype)
+    return x.with_buffers(
+        packed.mapped(lambda part: part.to(device, None, non_blocking, True)), dtype
+    )
 
 
 @implements(aten._pin_memory.default)
 def _pin(func: OpOverload, args: tuple, kwargs: dict) -> object:
     x = args[0]
-    return x.wrap(x.packed.mapped(Tensor.pin_memory), x.dtype)
+    return x.with_buffers(x.packed.mapped(Tensor.pin_memory), x.dtype)
 
 
 @implements(aten.is_pinned.default)
@@ -139,7 +149,12 @@ def _record_stream(func: OpOverload, args: tuple, kwargs: dict) -> object:
     aten.new_empty_strided.default,
 )
 def _without_values(func: OpOverload, args: tuple, kwargs: dict) -> object:
-    x = args[0]
+    x, device = args[0], kwargs.get("device")
+    is_kept = x.is_meta or x.MOVES_QUANTIZED
+    if func is aten.empty_like.default and is_kept and device and device.type != "meta":
+        # This is Module.to_empty, after which it must be what it was.
+        zeros = x.packed.mapped(lambda part: torch.zeros_like(part, device=device))
+        return x.with_buffers(zeros, kwargs.get("dtype") or x.dtype)
     blank = x._storage.packed.codes.new_empty((), dtype=x.dtype)
     if func.name().endswith("_like"):
         blank = blank.new_empty_strided(x.shape, x.stride())

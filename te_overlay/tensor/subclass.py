@@ -72,6 +72,8 @@ class QuantizedTensor(Tensor):
     OPERATORS: ClassVar[dict[OpOverload | None, Operator]] = {}  # None's entry takes the rest.
     STORAGE: ClassVar[type[Storage]] = Storage
     KEEPS_COPIES_QUANTIZED: ClassVar[bool] = True
+    MOVES_QUANTIZED: ClassVar[bool] = False  # Even if it keeps no other copy so.
+    IS_GATHERED_AGAIN: ClassVar[bool] = False  # If so, a layer saves no copy of it.
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _storage: Storage
@@ -120,6 +122,10 @@ class QuantizedTensor(Tensor):
 
     def class_of_view(self, steps: tuple[Step, ...]) -> type["QuantizedTensor"]:
         return type(self)
+
+    def with_buffers(self, packed: Packed, dtype: torch.dtype) -> "Self":
+        """Another tensor of its kind."""
+        return self.wrap(packed, dtype)
 
     def copied(self, part: Packed) -> Tensor:
         """What an operator returns that has copied some of this tensor's blocks."""

@@ -133,7 +133,7 @@ def test_cuda_machine_code(cuda_home, tmp_path, architecture):
             assert max(loads, stores) >= (1 if name.startswith("step") else 4), name
             assert not re.search(r"STG\S*\.128 .*\+0x10\]", code), name
         else:
-            assert loads and stores, name
+            assert loads and (stores or name.startswith("few_rows")), name
         if name.startswith("convert_rows"):
             runs = re.split(r"\b(?:STG|BRA|FMUL|FMNMX)\b", code)
             assert max(run.count("LDG") for run in runs) >= 4, f"{name} waits for each load"

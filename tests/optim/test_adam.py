@@ -228,7 +228,7 @@ def test_the_nan_that_a_gpu_makes_survives_rounding(device):
     "options",
     [
         {"amsgrad": True},
-        {"exp_avg_dtype": torch.float16},
+        {"exp_avg_dtype": torch.float64},
         {"tensor_scale": False},
         {"bias_correction": False},
         {"betas": (1, 0.9)},

@@ -262,7 +262,7 @@ def test_saving_and_validating_in_inference_mode_change_nothing():
         (lambda m: (torch.optim.SGD(m.parameters()),), "Adam or AdamW, not SGD"),
         (lambda m: (torch.optim.AdamW(m.parameters(), amsgrad=True),), "amsgrad"),
         (lambda m: (None, "O3"), "O1 or O2"),
-        (lambda m: [m[3].to("meta")][:0], "meta device"),
+        (lambda m: [m[3].double()][:0], "float64"),
     ],
 )
 def test_refusals_leave_the_model_alone(arguments, message):
@@ -289,7 +289,7 @@ def test_an_msamp_program_runs_with_one_import_added():
         assert isinstance(LinearReplacer.replace(torch.nn.Linear(2, 2)).weight, ScalingParameter)
         assert msamp.te.TeReplacer
         for statement in ("from msamp import deepspeed", "import msamp.megatron", "from msamp.fsdp import FP8FullyShardedDataParallel"):
-            with pytest.raises(ImportError, match="DistributedDataParallel"):
+            with pytest.raises(ImportError, match="fully_shard"):
                 exec(statement)
     """
     run_python(program)

@@ -57,6 +57,28 @@ struct Dequantize {
 };
 void run(const Dequantize&, Stream);
 
+// output = input @ matrix.t(), summed in float32. With offsets, each group of the input's rows
+// meets its own `columns` rows of the matrix. The block must have a tuned shape, and 32 divide
+// `length`.
+struct FewRows {
+  Blocks matrix;  // It may have no scales.
+  BlockFormat format;
+  int64_t rows = 0, length = 0, columns = 0, groups = 1;
+  const float* input = nullptr;
+  const int32_t* offsets = nullptr;
+  float* output = nullptr;
+
+  struct Range {
+    int64_t first, last;
+  };
+  HOST_DEVICE Range rows_of(int64_t group) const {
+    if (!offsets) return {0, rows};
+    const int64_t first = group ? offsets[group - 1] : 0, last = offsets[group];
+    return {at_least(first, 0), at_most(last, rows)};
+  }
+};
+void run(const FewRows&, Stream);
+
 // After AdamScalesTask has run for each of its tensors.
 void run(const Adam&, Stream);
 

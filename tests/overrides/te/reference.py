@@ -132,7 +132,7 @@ def assert_all_close(actuals, expecteds, tolerance=1e-5):
         assert actual.shape == expected.shape
         assert (
             actual.float().cpu() - expected.float().cpu()
-        ).norm() <= tolerance * expected.float().norm()
+        ).norm().item() <= tolerance * expected.float().norm().item()
 
 
 def check_against_reference(te, module, shape, recipe, **options):

@@ -62,6 +62,12 @@ inline bool merge_rows(Blocks& blocks, const BlockFormat& format) {
   return true;
 }
 
+// A GPU reads up to 16 bytes at once.
+inline Tensor aligned(const Tensor& tensor) {
+  const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return is_aligned ? tensor.contiguous() : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
 inline Format scale_storage(const Blocks& blocks) {
   return blocks.has_float32_scales ? Format::kFloat32 : Format::kNone;
 }
@@ -199,10 +205,7 @@ inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name elem
   const Tensor output = codes.new_empty(shape, dtype);
   if (output.numel() == 0) return output;
 
-  // A GPU reads up to eight bytes of codes at once.
-  const bool is_aligned = reinterpret_cast<uintptr_t>(codes.const_data_ptr()) % 8 == 0;
-  const Tensor dense_codes =
-      is_aligned ? codes.contiguous() : codes.clone(at::MemoryFormat::Contiguous);
+  const Tensor dense_codes = aligned(codes);
   const Tensor dense_scales = scales.contiguous();
   job.input.codes = input_bytes(dense_codes);
   job.input.scales = input_bytes(dense_scales);

@@ -4,6 +4,7 @@
 
 #include "adam.h"
 #include "casts.h"
+#include "few_rows.h"
 #include "mx.h"
 #include "swizzle.h"
 
@@ -21,6 +22,7 @@ static void register_operators(torch::Library& library) {
   library.impl("mx_dequantize", TORCH_FN(mx_dequantize));
   library.impl("mx_decode_scales", TORCH_FN(mx_decode_scales));
   library.impl("mx_repack", TORCH_FN(mx_repack));
+  library.impl("few_rows_matmul", TORCH_FN(few_rows_matmul));
   library.impl("adam_step", TORCH_FN(adam_step));
   library.impl("swizzle", TORCH_FN(swizzle));
   library.impl("unswizzle", TORCH_FN(unswizzle));

@@ -208,6 +208,37 @@ inline void zip(Bytes a, Bytes b, Bytes& low, Bytes& high) {
 #endif
 }
 
+using WideBytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+// These work within each 16 bytes of a vector.
+#ifdef __AVX2__
+inline WideBytes look_up(WideBytes table, WideBytes indices) {
+  return WideBytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+inline Ints zip_half(WideBytes a, WideBytes b, int half) {
+  const __m256i x = __m256i(a), y = __m256i(b);
+  return Ints(half ? _mm256_unpackhi_epi8(x, y) : _mm256_unpacklo_epi8(x, y));
+}
+inline Floats splat_by_fours(float first, float second) {
+  return _mm256_blend_ps(_mm256_set1_ps(first), _mm256_set1_ps(second), 0xF0);
+}
+#else
+inline WideBytes look_up(WideBytes table, WideBytes indices) {
+#ifdef __aarch64__
+  return WideBytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+#else
+  for (int i = 0; i < 16; ++i) indices[i] = table[indices[i]];
+  return indices;
+#endif
+}
+inline Ints zip_half(WideBytes a, WideBytes b, int half) {
+  Bytes low, high;
+  zip<1>(a, b, low, high);
+  return Ints(half ? high : low);
+}
+inline Floats splat_by_fours(float first, float) { return splat<Floats>(first); }
+#endif
+
 // Reads the vectors as a row-major matrix of units with `Rows` rows, and transposes it.
 template <int Rows, int Unit, int Count>
 HOST_DEVICE void transpose(Bytes (&vectors)[Count]) {

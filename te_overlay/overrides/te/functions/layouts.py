@@ -83,7 +83,10 @@ def matrix_of(tensor: Stored, columnwise: bool) -> Packed:
         return views.transposed(matrix_of(tensor, not columnwise))
     if data is None:
         raise ValueError(f"this {type(tensor).__name__} has no {direction} data")
-    if columnwise and kind != "mxfp8" and data.ndim:
+    if columnwise and kind == "float8" and data.ndim and data.movedim(0, -1).is_contiguous():
+        # TE's kernels ignore strides, and its as_strided gives a transpose those of the data.
+        codes = data.movedim(0, -1).view(len(data), data.shape[1:].numel())
+    elif columnwise and kind != "mxfp8" and data.ndim:
         codes = data.reshape(len(data), data.shape[1:].numel())
     else:
         codes = data.reshape(matrix_shape(data.shape))

@@ -1,0 +1,50 @@
+// The product of a few rows and a quantized matrix, or a stack of them.
+#pragma once
+
+#include "mx.h"
+
+namespace te_overlay {
+
+inline Tensor few_rows_matmul(const Tensor& input, const Tensor& codes,
+                              const OptionalTensor& scales, Name element, Name scale, int64_t block,
+                              Name layout, int64_t height, const OptionalTensor& offsets) {
+  Call call(input);
+  FewRows job{{}, block_format(call, element, scale, block, height, std::nullopt, "amax")};
+  call.check_input(input, "the input", Format::kFloat32);
+  call.check_input(codes, "the tensor of codes", Format::kNone);
+  TORCH_CHECK_VALUE(input.dim() == 2 && codes.dim() == (offsets ? 3 : 2),
+                    "the input must be a matrix, and so must the codes, or a stack with offsets");
+  job.rows = input.size(0), job.length = input.size(1), job.columns = codes.size(-2);
+  job.groups = offsets ? codes.size(0) : 1;
+  TORCH_CHECK_VALUE(
+      job.format.is_tuned() && job.length % at_least(block, 32) == 0 && job.length < 1 << 30,
+      "rows of ", job.length, " in blocks of ", block, " are not supported");
+  job.matrix = blocks_of({job.groups, job.columns, job.length}, job.format, layout);
+  TORCH_CHECK_VALUE(scales || job.matrix.has_float32_scales, scale, " scales are missing");
+  TORCH_CHECK_VALUE(codes.numel() == job.matrix.rows * job.matrix.row_bytes,
+                    "the codes are not those of rows of ", job.length);
+  if (scales) {
+    call.check_input(*scales, "the tensor of scales", scale_storage(job.matrix));
+    check_sizes(job.matrix, codes, *scales);
+  }
+  TORCH_CHECK_VALUE(
+      !offsets || (offsets->scalar_type() == at::kInt && offsets->dim() == 1 &&
+                   offsets->numel() == job.groups && offsets->device() == input.device()),
+      "the offsets must be one int32 for each matrix, on the input's device");
+  const Tensor output = input.new_empty({job.rows, job.columns});
+  if (offsets || job.length == 0) output.zero_();
+  if (output.numel() == 0 || codes.numel() == 0) return output;
+
+  const Tensor dense_input = aligned(input), dense_codes = aligned(codes);
+  const Tensor dense_scales = scales ? scales->contiguous() : Tensor();
+  const Tensor dense_offsets = offsets ? offsets->contiguous() : Tensor();
+  job.input = dense_input.const_data_ptr<float>();
+  job.matrix.codes = input_bytes(dense_codes);
+  job.matrix.scales = scales ? input_bytes(dense_scales) : nullptr;
+  job.offsets = offsets ? dense_offsets.const_data_ptr<int32_t>() : nullptr;
+  job.output = static_cast<float*>(output_data(output));
+  run(job, call.stream());
+  return output;
+}
+
+}  // namespace te_overlay

@@ -1,0 +1,71 @@
+"""The kernel that multiplies a few rows by a quantized matrix, against float64."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from te_overlay import Dtypes, cast, mx
+from te_overlay.kernels import ops
+
+pytestmark = pytest.mark.kernels
+
+FORMATS = [
+    *({"element": name} for name in ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4")),
+    {"element": "e2m1", "block": 128, "layout": "gfx950"},
+    {"element": "nvfp4", "square": True, "layout": "nvidia"},
+    {"element": "e4m3", "block": 16, "scale": "e5m3"},
+    {"element": "e4m3", "block": (128, 128), "scale": "float32"},
+]
+
+
+def assert_is_product(result, x, weight):
+    """Within the error of float32 sums."""
+    x, weight = x.double().cpu(), weight.double().cpu()
+    assert ((result.cpu() - x @ weight.t()).abs() <= 2e-6 * (x.abs() @ weight.abs().t())).all()
+
+
+@given(
+    st.sampled_from(FORMATS),
+    st.integers(1, 8),
+    st.sampled_from([1, 3, 5, 37]),
+    st.integers(0, 15),
+    st.integers(1, 140),
+)
+def test_any_format_and_size(device, options, rows, steps, missing, columns):
+    x, weight = (
+        torch.randn(count, 32 * steps - missing, device=device) for count in (rows, columns)
+    )
+    weight = mx.quantize(weight * torch.rand_like(weight[:1]).pow(4), **options)
+    with mock.patch.object(ops, "few_rows_matmul", wraps=ops.few_rows_matmul) as kernel:
+        assert_is_product(mx.matmul(x, weight.t()), x, weight.dequantize())
+    assert kernel.called
+
+
+@pytest.mark.parametrize("qtype", [Dtypes.kfloat8_e4m3, Dtypes.kfloat8_e5m2])
+def test_one_scale_for_the_matrix(device, qtype):
+    x, weight = torch.randn(3, 96, device=device), cast(torch.randn(50, 96, device=device), qtype)
+    assert_is_product(mx.matmul(x, weight.t()), x, weight.float())
+
+
+@given(st.sampled_from(FORMATS), st.lists(st.integers(0, 7), min_size=1, max_size=4))
+def test_experts(device, options, sizes):
+    x, stack = (
+        torch.randn(sum(sizes) + 1, 96, device=device),
+        torch.randn(len(sizes), 9, 96, device=device),
+    )
+    stack, offsets = mx.quantize(stack, **options), torch.tensor(sizes, device=device).cumsum(0)
+    *parts, rest = mx.grouped_matmul(x, stack.mT, offsets).split([*sizes, 1])
+    for part, rows, expert in zip(parts, x.split([*sizes, 1]), stack.dequantize(), strict=False):
+        assert_is_product(part, rows, expert)
+    assert not rest.any()
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e2m1", "e3m2"])
+def test_nan_shows_in_its_own_row_and_column(device, element):
+    x, weight = torch.ones(2, 96, device=device), torch.ones(3, 96, device=device)
+    x[1, 95] = weight[2, 70] = torch.nan
+    result = mx.matmul(x, mx.quantize(weight, element).t())
+    assert result.isnan().tolist() == [[False, False, True], [True, True, True]]
