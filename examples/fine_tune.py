@@ -64,7 +64,7 @@ def run(level, arguments, rows, held_out):
     held_out = held_out[:: len(held_out) // tested + 1].split(batch)
     result = train(level, model, optimizer, lambda x: model(x, labels=x).loss, batches, held_out)
 
-    size = bytes_per_parameter(list(model.parameters()), optimizer)
+    size = bytes_per_parameter(optimizer.param_groups[0]["params"], optimizer)
     print(f"{level}: {size:.2f} bytes a parameter")
     return result
 

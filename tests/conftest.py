@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("NVTE_TORCH_COMPILE", "0")  # TE would compile its small fusions.
     if library := config.getoption("--cpu-library"):
         torch.ops.load_library(library)
         build._loaded["cpu"] = library

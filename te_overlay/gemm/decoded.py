@@ -55,10 +55,9 @@ class Decoded:
 
     def run(self, problem: Problem) -> Tensor:
         working, dtype, bias = working_dtype(problem), problem.dtype, problem.bias
-        (a, a_scale), (b, b_scale) = (
-            without_tensor_scale(problem.a),
-            without_tensor_scale(problem.b),
-        )
+        a, b, a_scale, b_scale = problem.a, problem.b, None, None
+        if working != torch.float32:  # In float32, decoding can apply them.
+            (a, a_scale), (b, b_scale) = without_tensor_scale(a), without_tensor_scale(b)
         if a_scale is None and b_scale is None and (bias is None or bias.dtype == dtype):
             return self._multiply(decode(a, working), b, bias, dtype)
         product = self._multiply(decode(a, working), b, None, torch.float32)
@@ -97,8 +96,8 @@ class DecodedInPanels(Decoded):
 def _product(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Rounded once."""
     are_matrices = a.ndim == b.ndim == 2
-    if a.dtype == dtype and are_matrices and bias is not None:
-        return torch.addmm(bias, a, b)
+    if a.dtype == dtype and are_matrices:
+        return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
     if a.dtype == torch.float32 or (a.dtype == dtype and bias is None):
         product = torch.matmul(a, b)
     elif not a.is_cuda or a.numel() * b.numel() == 0:

@@ -135,11 +135,14 @@ mx_repack = _define(
 )
 
 # input @ codes.mT in float32. With offsets, the rows up to each meet the next matrix of a stack.
+# Without an input, each row of the codes meets itself.
 few_rows_matmul = _define(
     "few_rows_matmul",
-    "Tensor input, Tensor codes, Tensor? scales, str element, str scale, int block, str layout, "
+    "Tensor? input, Tensor codes, Tensor? scales, str element, str scale, int block, str layout, "
     "int height, Tensor? offsets",
-    lambda input, codes, *_: input.new_empty((input.shape[0], codes.shape[-2])),
+    lambda input, codes, *_: codes.new_empty(
+        (1 if input is None else input.shape[0], codes.shape[-2]), dtype=torch.float32
+    ),
 )
 
 # For each seed, `states` holds a weight's values, scale_inv and amax, and the values and scales of

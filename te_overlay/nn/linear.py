@@ -34,7 +34,7 @@ def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, call: Call)
     """x @ weight.mT + bias, in the dtype of `x`."""
     if x.ndim == 0 or x.shape[-1] != weight.shape[-1]:
         raise ValueError(f"the layer takes {weight.shape[-1]} features, not shape {tuple(x.shape)}")
-    with torch.autocast(x.device.type, enabled=False):
+    with torch._C._DisableAutocast():
         matrix = x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
         result = _QuantizedLinear.apply(matrix, weight, bias, call, torch.is_grad_enabled())[0]
         return result if x.ndim == 2 else result.view(*x.shape[:-1], weight.shape[-2])
@@ -111,7 +111,7 @@ class _QuantizedLinear(torch.autograd.Function):
             form and Packed(*saved[first : first + 3], *form)  # type: ignore[arg-type, call-arg]
             for form, first in zip(ctx.forms, (0, 3), strict=True)
         )
-        with torch.autocast(upstream.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             with torch.no_grad():
                 of_input, of_weight = _gradients(ctx, upstream.detach(), inputs, weights)
             if torch.is_grad_enabled():

@@ -161,6 +161,29 @@ def _without_values(func: OpOverload, args: tuple, kwargs: dict) -> object:
     return func(blank, *args[1:], **kwargs)
 
 
+@implements(aten.linalg_vector_norm.default)
+def _norm(func: OpOverload, args: tuple, kwargs: dict) -> object:
+    """Gradient clipping asks for the 2-norm of a whole MXFP8 tensor."""
+    packed = args[0].whole_blocks() if args[1:] in ((), (2,)) and not kwargs else None
+    if (
+        packed is None
+        or packed.spec[:6] != ("e4m3", 32, 1, "e8m0", "plain", -1)
+        or not args[0].numel()
+    ):
+        return on_real_values(func, args, kwargs)
+    codes, scales = (
+        part.reshape(-1, part.shape[-1]) for part in (packed.codes, packed.block_scales)
+    )
+    squares = ops.few_rows_matmul(None, codes, scales, "e4m3", "e8m0", 32, "plain", 1, None)
+    norm, multiplier = squares.sum().sqrt(), packed.second_scale()
+    return (norm if multiplier is None else norm * multiplier.abs()).to(args[0].dtype)
+
+
+@implements(aten._foreach_norm.Scalar)
+def _norms(func: OpOverload, args: tuple, kwargs: dict) -> object:
+    return [torch.linalg.vector_norm(x, *args[1:], **kwargs) for x in args[0]]
+
+
 @implements(aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 def _gather(func: OpOverload, args: tuple, kwargs: dict) -> object:
     x, rest = args[0], args[1:]

@@ -360,7 +360,9 @@ def packed_of(x: Tensor) -> Packed:
 
 def dequantized(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)` as a plain tensor, which autograd follows."""
-    return x.dequantize(dtype) if isinstance(x, QuantizedTensor) else x.to(dtype)
+    if isinstance(x, QuantizedTensor):
+        return x.dequantize(dtype)
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 class _Dequantize(torch.autograd.Function):

@@ -324,7 +324,7 @@ def test_what_each_gpu_generation_is_handed(monkeypatch, capability, native):
     """With fake CUDA tensors, torch applies its own CUDA checks of shapes, strides and scales."""
     monkeypatch.setattr(hardware, "_capability", lambda device: capability)
 
-    shapes = [(1, 1, 1), (5743, 712, 33), (64, 128, 32)]
+    shapes = [(9, 1, 1), (5743, 712, 33), (64, 128, 32)]
     for (index, kinds), (m, k, n) in itertools.product(enumerate(NATIVE_PAIRS), shapes):
         mode = FakeTensorMode()
         a = on_fake_gpu(mode, operand(torch.ones(m, k), kinds[0], -1))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 
 import te_overlay
 from te_overlay import Dtypes, ScalingParameter
+from te_overlay.kernels import ops
+from te_overlay.nn.gradient import LowBitGradient
 from tests.helpers import assert_same, relative_error, snapshot, through_a_file
 
 
@@ -286,3 +289,15 @@ def test_equal_weights_stay_equal_whatever_each_did_before(history):
         for layer in layers:
             layer.weight.data.mul_(0.999)
     assert_same(layers[0].weight, layers[1].weight)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("shape", [(1,), (37, 70), (3, 5, 129)])
+def test_a_gradients_norm_needs_no_decoding(device, shape):
+    gradient = LowBitGradient.of(torch.randn(shape, device=device) * 1e-4).mul_(-3)
+    expected = gradient.dequantize().double().norm().item()
+    with mock.patch.object(ops, "mx_dequantize", None):
+        for foreach in (None, True):
+            assert nn.utils.get_total_norm([gradient], foreach=foreach).item() == pytest.approx(
+                expected, rel=1e-6
+            )

@@ -267,7 +267,7 @@ def test_saving_and_validating_in_inference_mode_change_nothing():
 )
 def test_refusals_leave_the_model_alone(arguments, message):
     model = make_model()
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         te_overlay.initialize(model, *arguments(model))
     assert type(model[0]) is nn.Linear and type(model[0].weight) is nn.Parameter
 

@@ -64,7 +64,7 @@ struct FewRows {
   Blocks matrix;  // It may have no scales.
   BlockFormat format;
   int64_t rows = 0, length = 0, columns = 0, groups = 1;
-  const float* input = nullptr;
+  const float* input = nullptr;  // Without one, each row of FP8 codes meets itself.
   const int32_t* offsets = nullptr;
   float* output = nullptr;
 

@@ -5,16 +5,19 @@
 
 namespace te_overlay {
 
-inline Tensor few_rows_matmul(const Tensor& input, const Tensor& codes,
+inline Tensor few_rows_matmul(const OptionalTensor& input, const Tensor& codes,
                               const OptionalTensor& scales, Name element, Name scale, int64_t block,
                               Name layout, int64_t height, const OptionalTensor& offsets) {
-  Call call(input);
+  Call call(codes);
   FewRows job{{}, block_format(call, element, scale, block, height, std::nullopt, "amax")};
-  call.check_input(input, "the input", Format::kFloat32);
   call.check_input(codes, "the tensor of codes", Format::kNone);
-  TORCH_CHECK_VALUE(input.dim() == 2 && codes.dim() == (offsets ? 3 : 2),
-                    "the input must be a matrix, and so must the codes, or a stack with offsets");
-  job.rows = input.size(0), job.length = input.size(1), job.columns = codes.size(-2);
+  TORCH_CHECK_VALUE(codes.dim() == (offsets ? 3 : 2),
+                    "the codes must be a matrix, or with offsets a stack of them");
+  if (input) call.check_input(*input, "the input", Format::kFloat32);
+  TORCH_CHECK_VALUE(input ? input->dim() == 2 : is_fp8(job.format.element) && !offsets,
+                    "the input must be a matrix, and only one of FP8 can do without it");
+  job.rows = input ? input->size(0) : 1, job.length = (input ? *input : codes).size(1);
+  job.columns = codes.size(-2);
   job.groups = offsets ? codes.size(0) : 1;
   TORCH_CHECK_VALUE(
       job.format.is_tuned() && job.length % at_least(block, 32) == 0 && job.length < 1 << 30,
@@ -29,16 +32,16 @@ inline Tensor few_rows_matmul(const Tensor& input, const Tensor& codes,
   }
   TORCH_CHECK_VALUE(
       !offsets || (offsets->scalar_type() == at::kInt && offsets->dim() == 1 &&
-                   offsets->numel() == job.groups && offsets->device() == input.device()),
+                   offsets->numel() == job.groups && offsets->device() == codes.device()),
       "the offsets must be one int32 for each matrix, on the input's device");
-  const Tensor output = input.new_empty({job.rows, job.columns});
+  const Tensor output = codes.new_empty({job.rows, job.columns}, at::kFloat);
   if (offsets || job.length == 0) output.zero_();
   if (output.numel() == 0 || codes.numel() == 0) return output;
 
-  const Tensor dense_input = aligned(input), dense_codes = aligned(codes);
+  const Tensor dense_input = input ? aligned(*input) : Tensor(), dense_codes = aligned(codes);
   const Tensor dense_scales = scales ? scales->contiguous() : Tensor();
   const Tensor dense_offsets = offsets ? offsets->contiguous() : Tensor();
-  job.input = dense_input.const_data_ptr<float>();
+  job.input = input ? dense_input.const_data_ptr<float>() : nullptr;
   job.matrix.codes = input_bytes(dense_codes);
   job.matrix.scales = scales ? input_bytes(dense_scales) : nullptr;
   job.offsets = offsets ? dense_offsets.const_data_ptr<int32_t>() : nullptr;

@@ -122,6 +122,26 @@ void sum_row(const Operands& row, float* sums) {
   }
 }
 
+template <Format Element>
+void sum_squares(const Operands& row, float* sum) {
+  const ByteStep<Element> step;
+  constexpr int kVectors = 16 / kLanes;
+  Floats total = {};
+  for (int64_t at = 0; at < row.length; at += 32) {
+    Floats parts[2] = {}, values[kVectors];
+    for (int half = 0; half < 2; ++half) {
+      const Floats factor = step.decode(row, at, half, values);
+      for (Floats value : values) {
+        value = value * step.unit() * factor;
+        parts[half] = add_product(parts[half], value, value);
+      }
+    }
+    total += parts[0] + parts[1];
+  }
+  *sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) *sum += total[lane];
+}
+
 // The input, padded with zeros to whole steps, in the order in which they meet it.
 std::vector<float> arranged_input(const FewRows& job, int64_t length) {
   std::vector<float> arranged(job.rows * length);
@@ -129,7 +149,7 @@ std::vector<float> arranged_input(const FewRows& job, int64_t length) {
   for (int i = 0; i < kNibbles; ++i) {
     order[i] = job.format.element == Format::kE2M1 ? NibbleStep::element_at(i) : i;
   }
-  for (int64_t row = 0; row < job.rows; ++row) {
+  for (int64_t row = 0; row < job.rows && job.input; ++row) {
     for (int64_t i = 0; i < length; ++i) {
       const int64_t from = i - i % kNibbles + order[i % kNibbles];
       if (from < job.length) arranged[row * length + i] = job.input[row * job.length + from];
@@ -150,6 +170,9 @@ void run(const FewRows& job, Stream) {
     constexpr Format kElement = decltype(element)::value;
     kernels[0] = sum_row<kElement, 1>, kernels[1] = sum_row<kElement, 2>;
     kernels[2] = sum_row<kElement, 3>, kernels[3] = sum_row<kElement, 4>;
+    if constexpr (is_fp8(kElement)) {
+      if (!job.input) kernels[0] = sum_squares<kElement>;
+    }
   });
   std::vector<int64_t> scale_offsets(matrix.per_row);
   for (int64_t i = 0; i < matrix.per_row; ++i) scale_offsets[i] = column_offset(matrix.layout, i);

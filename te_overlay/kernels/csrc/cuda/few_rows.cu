@@ -37,8 +37,11 @@ __device__ __forceinline__ void sum_row(const FewRows& job, int64_t row, const f
       if (first + i * kStep >= length) break;
       const auto weights = decode_chunk<Element>(pieces[i].unpacked());
       const float factor = rule.value(scales[i]);
+      UNROLLED for (float weight : weights.at) {
+        if (!job.input) sums[0] = fmaf(weight * factor, weight * factor, sums[0]);
+      }
       UNROLLED for (int r = 0; r < kMaxRows; ++r) {
-        if (r >= count) break;
+        if (r >= count || !job.input) break;
         const float* from = input + int64_t{r} * length + first + i * kStep;
         float part = 0;
         UNROLLED for (int four = 0; four < kCount; four += 4) {
