@@ -1,7 +1,7 @@
 """One rank's part of a converted weight, in a DTensor, and what FSDP2 gathers from the parts."""
 
 import math
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,16 @@ class WeightShard(ScalingParameter):
         """As its DTensor counts them."""
         return self.numel() * self.itemsize
 
+    def data_ptr(self) -> int:  # type: ignore[override]
+        """As for its DTensor, 0 tells `async_save` to copy its attributes into `new_empty`."""
+        return 0
+
+    def new_empty(self, *size: object, **options: object) -> Tensor:
+        if size != (self.shape,) or options != {"device": "cpu"}:
+            return super().new_empty(*size, **options)  # type: ignore[call-overload]
+        blank = self.packed.mapped(lambda part: torch.ones_like(part, device="cpu"))
+        return shard_of(WeightStorage(blank), self.dtype)
+
     def __reduce_ex__(self, protocol: object) -> str | tuple:
         """In its own 16 bits, without FSDP2's padding."""
         own = ScalingTensor(self.value.clone() if self._steps else self.value, self.meta)
@@ -60,8 +70,8 @@ class WeightShard(ScalingParameter):
     ) -> tuple[tuple[Tensor, ...], torch.Size]:
         ranks = mesh.size()
         is_by_rows = self.shape[1:] == shape[1:] or self.numel() == 0
-        # Beside an uneven shard, FSDP2 lets no scales travel.
-        is_even = is_by_rows and self.ndim > 1 and shape[0] % ranks == 0
+        # Beside an uneven shard, or on a single rank, FSDP2 lets no scales travel.
+        is_even = is_by_rows and self.ndim > 1 and ranks > 1 and shape[0] % ranks == 0
         if self._storage.is_only_multiplied and is_even:
             return tuple(quantizing.quantize(self.packed, _WIRE).buffers()), shape
         values = self.real_values(policy.param_dtype or self.dtype)
@@ -98,6 +108,9 @@ class GatheredWeight(QuantizedTensor):
     KEEPS_COPIES_QUANTIZED = False
     IS_GATHERED_AGAIN = True
     _storage: WeightStorage
+
+    def writable(self) -> NoReturn:
+        raise RuntimeError("this weight is FSDP2's gathered copy; call model.reshard() first")
 
 
 class _GatheredGemmWeight(FindsItsGemms, GatheredWeight):

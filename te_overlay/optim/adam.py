@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 from torch.optim.optimizer import StateDict
+from torch.utils._pytree import tree_map_only
 
 from te_overlay.distributed import averaging
 from te_overlay.kernels import ops
@@ -244,14 +245,15 @@ class LBAdam(torch.optim.Optimizer):
 
     def adopted(self, param: Tensor, state: StateDict) -> StateDict:
         """Our form of a parameter's state in torch's Adam, or in another of ours."""
-        local, state = local_of(param), {name: local_of(x) for name, x in state.items()}
-        state = {**state, **moments.joined(state, local.shape)}
+        local = local_of(param)
+        state = moments.joined(tree_map_only(Tensor, local_of, state), local.shape)
         is_scaled = isinstance(local, ScalingParameter)
         pair = moments.real(state, local.shape) if is_scaled else (state[FIRST], state[SECOND])
         if any(moment.shape != local.shape for moment in pair):
             raise ValueError(
                 f"a state of shape {tuple(pair[0].shape)} is not for "
                 f"a parameter of shape {tuple(local.shape)}"
+                + (_INTO_SHARDS if is_distributed(param) else "")
             )
         if is_scaled:
             first, second = (moment.to(local.device) for moment in pair)
@@ -286,6 +288,7 @@ class LBAdamW(LBAdam):
     decoupled_weight_decay = True
 
 
+_INTO_SHARDS = ". Load a whole float32 state into torch's Adam, and call initialize afterwards"
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 

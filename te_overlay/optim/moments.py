@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from te_overlay import mx
 from te_overlay.kernels import ops
@@ -33,16 +34,21 @@ def second_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     return torch.float32 if first.itemsize > 1 else torch.uint8 if second.itemsize == 1 else second
 
 
-def joined(state: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
-    """The moments of a state that was saved as their codes and scales."""
-    moments: dict[str, Tensor] = {}
-    for name in (FIRST, SECOND, SECOND_ROOT):
-        if (codes := state.get(f"{name}_codes")) is not None:
-            spec = _E4M3._replace(element="float16" if codes.dtype == torch.float16 else "e4m3")
-            packed = Packed(codes, state[f"{name}_scales"], None, spec, shape)
-            packed.check()
-            moments[name] = QuantizedTensor.wrap(packed, torch.float32)
-    return moments
+def joined(state: StateDict, shape: torch.Size) -> StateDict:
+    """`state`, with each moment that was saved as codes and scales in one tensor."""
+    if SECOND in state and SECOND_ROOT in state:
+        raise ValueError("a sharded state loads only into an Adam with the same exp_avg_sq_dtype")
+
+    def join(parts: Mapping[str, Tensor]) -> Tensor:
+        if parts.keys() != {"codes", "scales"}:
+            raise ValueError("a flattened state must hold each moment in the optimizer's own form")
+        element = "float16" if parts["codes"].dtype == torch.float16 else "e4m3"
+        spec = _E4M3._replace(element=element)
+        packed = Packed(parts["codes"], parts["scales"], None, spec, shape)
+        packed.check()
+        return QuantizedTensor.wrap(packed, torch.float32)
+
+    return {name: join(x) if isinstance(x, Mapping) else x for name, x in state.items()}
 
 
 def stored(first: Tensor, second: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:

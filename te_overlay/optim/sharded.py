@@ -62,10 +62,14 @@ def saved(param: "DTensor", state: StateDict) -> StateDict:
         cuts == 1 or length % (cuts * block) == 0
     ):
         blocks = -(-length // block)
-        parts = {}
-        for name, moment in own.items():
-            parts[f"{name}_codes"] = _like(param, moment.codes, blocks * block)
-            parts[f"{name}_scales"] = _like(param, moment.scales, blocks)
+        # Nested, so that torch cannot take them for extras beside a plain Adam's moments.
+        parts: StateDict = {
+            name: {
+                "codes": _like(param, moment.codes, blocks * block),
+                "scales": _like(param, moment.scales, blocks),
+            }
+            for name, moment in own.items()
+        }
     else:
         pair = moments.real(own, param._local_tensor.shape)
         parts = {name: _like(param, x, length) for name, x in zip(moments.PAIR, pair, strict=True)}

@@ -15,7 +15,9 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
+    get_optimizer_state_dict,
     get_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -338,6 +340,70 @@ def test_a_checkpoint_is_small_and_exports_a_plain_model():
             plain.save_pretrained(folder / "plain", state_dict=dict(full))
             loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "plain")
             assert all(torch.equal(p, full[name]) for name, p in loaded.named_parameters())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("option", ["flatten_optimizer_state_dict", "full_state_dict"])
+def test_other_forms_of_the_state_resume_bit_for_bit(option):
+    trained, resumed = prepared(ORDERS[0]), prepared(ORDERS[0])
+    train(*trained, range(3), [0])
+    options = StateDictOptions(**{option: True})
+    state = get_optimizer_state_dict(*trained, options=options)
+    set_optimizer_state_dict(*resumed, state, options=options)
+    resumed[0].load_state_dict(trained[0].state_dict())
+    assert torch.equal(train(*trained, range(3, 6), [0]), train(*resumed, range(3, 6), [0]))
+
+
+@on_ranks(2)
+def test_moments_are_never_dropped_between_torchs_adam_and_ours():
+    model, options = shard(new_model()), StateDictOptions(full_state_dict=True)
+    plain, ours = (model, torch.optim.AdamW(model.parameters())), prepared(ORDERS[0])
+    train(*plain, range(3), [0]), train(*ours, range(3), [0])
+    states = [get_optimizer_state_dict(*each, options=options) for each in (plain, ours)]
+    with pytest.raises(ValueError, match="call initialize afterwards"):
+        set_optimizer_state_dict(*ours, states[0], options=options)
+    with pytest.raises((IndexError, TypeError)):
+        set_optimizer_state_dict(*plain, states[1], options=options)
+
+    expected = whole(plain[1].state[model.blocks[1].up.weight]["exp_avg"]).chunk(2)[dist.get_rank()]
+    model = shard(new_model())
+    optimizer = torch.optim.AdamW(model.parameters())
+    set_optimizer_state_dict(model, optimizer, states[0], options=options)
+    model, optimizer = te_overlay.initialize(model, optimizer, "O2")
+    assert relative_error(optimizer.state[model.blocks[1].up.weight]["exp_avg"], expected) < 0.04
+
+
+@on_ranks(2)
+def test_an_asynchronous_checkpoint_holds_the_state_when_it_was_asked_for():
+    trained, resumed = prepared(ORDERS[0]), prepared(ORDERS[0])
+    train(*trained, range(3), [0])
+    with shared_folder() as folder:
+        saving = dcp.async_save(
+            dict(enumerate(get_state_dict(*trained))),
+            checkpoint_id=folder,
+            process_group=dist.new_group(),
+        )
+        expected = train(*trained, range(3, 6), [0])
+        saving.result()
+        load(*resumed, folder)
+    assert torch.equal(train(*resumed, range(3, 6), [0]), expected)
+
+
+@on_ranks(2)
+def test_replicas_of_a_single_shard():
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+    assert_trains_like_one_process(*initialize(shard(new_model(), mesh)))
+
+
+@on_ranks(2)
+def test_a_gathered_weight_refuses_writes():
+    model, _ = prepared(ORDERS[0])
+    with torch.no_grad():
+        model(batch(0, 0))
+        with pytest.raises(RuntimeError, match="reshard"):
+            model.gate.weight.zero_()
+        model.reshard()
+        assert not whole(model.gate.weight.zero_()).any()
 
 
 @on_ranks(2)

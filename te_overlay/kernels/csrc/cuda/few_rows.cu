@@ -57,8 +57,9 @@ __device__ __forceinline__ void sum_row(const FewRows& job, int64_t row, const f
   }
 }
 
+// Without a number of blocks, the compiler spills to stay within 64 registers.
 template <Format Element>
-__global__ void __launch_bounds__(kThreads) few_rows(const __grid_constant__ Warps warps) {
+__global__ void __launch_bounds__(kThreads, 2) few_rows(const __grid_constant__ Warps warps) {
   const FewRows& job = warps.job;
   const int64_t count = job.groups * job.columns;
   for (int64_t row = thread_in_grid() / kWarp; row < count; row += threads_in_grid() / kWarp) {
