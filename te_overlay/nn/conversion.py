@@ -134,11 +134,12 @@ def convert(
     """Stores the model's weights as scaled float16 and their gradients as FP8, in place.
 
     `recipe` says how their GEMMs are quantized: "fp8", "fp8_blocks", "mxfp8", "nvfp4", or None for
-    not at all. `filter(module, name)` returns False to leave a layer as it is. Each parameter keeps
-    its identity, so any optimizer still trains it.
+    not at all. A language model's head is stored so too, and multiplied unquantized.
+    `filter(module, name)` returns False to leave a layer as it is. Each parameter keeps its
+    identity, so any optimizer still trains it.
     """
     plan = plan_for(model, find, filter, recipe)
-    element = format_of(weight_qtype).name
+    element, vocabularies = format_of(weight_qtype).name, _vocabulary_layers(model)
     # Whatever can fail, such as the kernels' build, fails before any change.
     storages = {
         param: WeightStorage.of(shards.local_of(param), element)
@@ -148,19 +149,26 @@ def convert(
     for param, places in plan.holders.items():
         local = shards.local_of(param)
         storage = local._storage if isinstance(local, ScalingParameter) else storages.pop(param)
-        finds_gemms = recipe and not all(_is_ours(module) for module, _ in places)
-        storage.recipe = recipe if finds_gemms else storage.recipe
-        is_looked_up = any(isinstance(module, nn.Embedding) for module, _ in places)
-        storage.is_only_multiplied = bool(recipe) and not is_looked_up
+        own_recipe = None if any(module in vocabularies for module, _ in places) else recipe
+        finds_gemms = own_recipe and not all(_is_ours(module) for module, _ in places)
+        storage.recipe = own_recipe if finds_gemms else storage.recipe
+        storage.is_only_multiplied = bool(own_recipe)
         if shards.is_distributed(param) and not is_converted(param):
             param._local_tensor = shards.shard_of(storage, param.dtype)
         elif not is_converted(param):
             kind = GemmWeight if finds_gemms else ScalingParameter
             convert_in_place(param, kind.holding(storage, param.dtype, param.requires_grad))
         for module, name in places:
-            _adopt(module, name, recipe)
+            _adopt(module, name, own_recipe)
     _log.warning("te_overlay %s", _summary(plan))
     return model
+
+
+def _vocabulary_layers(model: nn.Module) -> set[nn.Module]:
+    """Embeddings and declared heads. A quantized head costs more loss than all the other layers."""
+    finders = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    embeddings = {module for module in model.modules() if isinstance(module, nn.Embedding)}
+    return embeddings | {find() for find in finders if find is not None}
 
 
 def _linear_class(module: nn.Module) -> type | None:

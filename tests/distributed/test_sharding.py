@@ -110,7 +110,8 @@ def assert_trains_like_one_process(model, optimizer, ranks=None, rank=None, erro
     )
     train(model, optimizer, range(1), [rank]), train(twin, twin_optimizer, range(1), ranks)
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        assert relative_error(whole(ours.grad), theirs.grad) < error
+        # Both are stored in E4M3, and a few elements carry the gate's.
+        assert relative_error(whole(ours.grad), theirs.grad) < max(error, 2**-4)
     train(model, optimizer, range(1, 6), [rank]), train(twin, twin_optimizer, range(1, 6), ranks)
     for ours, theirs, old in zip(model.parameters(), twin.parameters(), before, strict=True):
         assert isinstance(getattr(ours, "_local_tensor", ours), ScalingParameter) == (

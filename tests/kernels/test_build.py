@@ -32,7 +32,7 @@ print(ctypes.CDLL(library).answer())
 def source(tmp_path, monkeypatch):
     monkeypatch.setenv("TE_OVERLAY_CACHE", str(tmp_path / "the cache"))
     file = tmp_path / "tiny.cpp"
-    file.write_text('extern "C" int answer() { return 42; }')
+    file.write_text('extern "C" [[gnu::visibility("default")]] int answer() { return 42; }')
     return file
 
 

@@ -64,14 +64,26 @@ def test_whole_models(name, options, caplog, monkeypatch):
         loss == pytest.approx(expected_loss, rel=2e-3)
         and relative_error(gradients, expected) < 0.15
     )
-    embeddings = {"gpt2": 1, "llama": 0, "mixtral": 1}[name]  # Those that are tied to no head.
-    assert len(set(map(id, quantized))) == len(converted) - embeddings
+    embeddings_and_head = {"gpt2": 2, "llama": 1, "mixtral": 2}[name]
+    assert len(set(map(id, quantized))) == len(converted) - embeddings_and_head
 
     optimizer.step()
     stored = [x for p in converted for x in (p, p.grad, *optimizer.state[p].values())]
     assert sum(getattr(x, "nbytes", 0) for x in stored) < 6.11 * sum(p.numel() for p in converted)
     for twin in (copy.deepcopy(model), through_a_file(model, weights_only=False)):
         assert loss_and_gradients(twin)[0] == loss_and_gradients(model)[0]
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("tokens", [14, 112, 120])
+def test_the_head_does_not_scale_every_gradient(name, tokens):
+    """Quantized, the nearly equal gradients of its targets would all be rounded the same way."""
+    plain, x = language_model(name), torch.randint(96, (1, tokens + 1))
+    model = te_overlay.convert(copy.deepcopy(plain))
+    for each in (model, plain):
+        each(x, labels=x).loss.backward()
+    ours, theirs = (each.model.norm.weight.grad.norm().item() for each in (model, plain))
+    assert ours == pytest.approx(theirs, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_returned_bias_and_layernorm_output_under_torch_autocast(te, kind):
         make(te, kind, return_bias=True, return_layernorm_output=True),
         torch.randn(2, 5, 33),
     )
-    with torch.no_grad(), torch.autocast("cpu"):
+    with torch.autocast("cpu"):
         results = module(x)
     assert [result.dtype for result in results] == [torch.bfloat16] * 3
     normalized = functional.layer_norm(x, (33,), module.layer_norm_weight, module.layer_norm_bias)
@@ -79,7 +79,7 @@ def test_returned_bias_and_layernorm_output_under_torch_autocast(te, kind):
         0.02,
     )
     with pytest.raises((TypeError, AssertionError), match="Data types for parameters must match"):
-        module(x.bfloat16())
+        make(te, kind)(x.bfloat16())
 
 
 @pytest.mark.parametrize("recipe", RECIPES[1:])
