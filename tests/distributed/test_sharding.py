@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.util
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -312,6 +313,7 @@ def test_a_checkpoint_resumes_bit_for_bit_and_on_other_ranks(order):
             torch.testing.assert_close(train(*fewer, range(3, 6), [0]), expected, rtol=2e-3, atol=0)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
 @on_ranks(2)
 def test_a_checkpoint_is_small_and_exports_a_plain_model():
     import transformers
