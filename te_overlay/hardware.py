@@ -10,7 +10,12 @@ from te_overlay.formats import ELEMENTS
 
 CUBLAS_ALIGNMENT = 16  # bytes, of every address and leading dimension
 
-CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+_THE_CPU = torch.device("cpu")
+_CPU = torch.cpu.get_capabilities()
+CPU_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+CPU_HAS_BFLOAT16 = CPU_HAS_AVX512 and bool(_CPU.get("avx512_bf16"))
+# Whether its vector units multiply bfloat16 faster than float32. With AMX, only that does.
+CPU_DOTS_BFLOAT16 = CPU_HAS_BFLOAT16 and not _CPU.get("amx_bf16")
 
 
 class Scaling(NamedTuple):
@@ -83,6 +88,8 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 def target_of(device: torch.device) -> str:
     """A name in GEMMS, or that of a device which has no scaled GEMM that we know of."""
+    if device == _THE_CPU:  # Ten times as quick as reading its type.
+        return "cpu"
     if device.type == "cuda" and torch.version.hip:
         return torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
     found = capability(device)

@@ -16,7 +16,7 @@ def has_tensor_scale(packed: Packed) -> bool:
     return (packed.overall if packed.spec.block else packed.scales) is not None
 
 
-def _fits(packed: Packed, dtype: torch.dtype) -> bool:
+def fits(packed: Packed, dtype: torch.dtype) -> bool:
     """Whether a 16-bit type holds it exactly, apart from its scale for the whole tensor."""
     spec = packed.spec
     if spec.bits > 8:
@@ -33,16 +33,14 @@ def working_dtype(problem: Problem) -> torch.dtype:
         return torch.float32  # A CPU can only return a 16-bit product as 16 bits,
     else:
         narrow = [torch.bfloat16] * hardware.CPU_HAS_BFLOAT16  # and is slow without instructions.
-    exact = [dtype for dtype in narrow if _fits(a, dtype) and _fits(b, dtype)]
+    exact = [dtype for dtype in narrow if fits(a, dtype) and fits(b, dtype)]
     return exact[0] if exact else torch.float32
 
 
 def decode(packed: Packed, dtype: torch.dtype) -> Tensor:
-    return (
-        packed.codes.to(dtype)
-        if packed.spec.bits > 8 and packed.scales is None
-        else packed.dequantize(dtype)
-    )
+    if packed.scales is None and packed.codes.dtype == dtype:
+        return packed.codes
+    return packed.dequantize(dtype)
 
 
 class Decoded:
@@ -68,7 +66,7 @@ class Decoded:
 
 
 class DecodedInPanels(Decoded):
-    """For a few rows by a large matrix, on a CPU."""
+    """For a few rows by a large matrix whose blocks our own kernel does not take, on a CPU."""
 
     def supports(self, problem: Problem) -> bool:
         (m, k, n), b = problem.sizes, problem.b

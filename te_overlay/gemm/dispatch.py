@@ -1,6 +1,5 @@
 """Gives each product to the first back end that supports it."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,14 +9,14 @@ from torch import Tensor
 
 from te_overlay import emulation, hardware
 from te_overlay.gemm import decoded, native, support
-from te_overlay.gemm.few_rows import FewRows
+from te_overlay.gemm.fused import FusedDecoding
 from te_overlay.gemm.problem import BackEnd, Problem, along_k, operand_of
 from te_overlay.padding import plans
 from te_overlay.tensor import Packed, views
 
 BACK_ENDS: list[BackEnd] = [
     native.ScaledMm(),
-    FewRows(),
+    FusedDecoding(),
     decoded.DecodedInPanels(),
     decoded.Decoded(),
 ]
@@ -41,17 +40,21 @@ def problem_of(
     faults = support.shape_faults(a.shape, b.shape)
     if faults:
         raise ValueError("; ".join(faults))
-    device = a.device
-    if b.device != device:
+    return _prepared(Problem(a, views.transposed(b), dtype, bias, fast))
+
+
+def _prepared(problem: Problem) -> Problem:
+    a, b, _, bias, _, _ = problem
+    device = a.codes.device
+    if b.codes.device != device:
         raise ValueError(f"the operands are on {device} and {b.device}")
-    if bias is not None and (bias.shape != (b.shape[-1],) or bias.device != device):
+    if bias is not None and (bias.shape != (b.shape[-2],) or bias.device != device):
         raise ValueError(
-            f"the bias must have shape ({b.shape[-1]},) and be on {device}, "
+            f"the bias must have shape ({b.shape[-2]},) and be on {device}, "
             f"not {tuple(bias.shape)} on {bias.device}"
         )
-    problem = Problem(a, views.transposed(b), dtype, bias, fast)
-    if hardware.gemms_on(device):
-        return problem._replace(a=along_k(a), b=along_k(problem.b))
+    if (a.spec.axis, b.spec.axis) != (-1, -1) and hardware.gemms_on(device):
+        return problem._replace(a=along_k(a), b=along_k(b))
     return problem
 
 
@@ -74,13 +77,18 @@ def run(problem: Problem, back_ends: Sequence[BackEnd], strict: bool = False) ->
     for back_end in back_ends:
         if back_end.supports(problem):
             break
-    is_emulated = back_end.emulates and problem.is_quantized
-    if is_emulated and emulation.wants_reason(strict) and problem.native_gemm() is None:
+    is_news = back_end.emulates and emulation.wants_reason(strict)
+    if is_news and problem.is_quantized and problem.native_gemm() is None:
         emulation.announce("scaled matmuls", _why_not_native(problem), strict)
-    device_type = problem.device.type
-    is_cast = device_type != "meta" and torch.is_autocast_enabled(device_type)
-    with torch.autocast(device_type, enabled=False) if is_cast else contextlib.nullcontext():
+    if not torch._C._is_any_autocast_enabled():
         return back_end.run(problem)
+    with torch._C._DisableAutocast():
+        return back_end.run(problem)
+
+
+def linear(a: Packed, b: Packed, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """[M, K] @ [N, K].t() + bias, outside autograd, for a caller that has compared the shapes."""
+    return run(_prepared(Problem(a, b, dtype, bias)), BACK_ENDS)
 
 
 def matmul(

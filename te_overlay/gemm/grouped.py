@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from te_overlay import hardware
 from te_overlay.gemm import decoded, dispatch, native
-from te_overlay.gemm.few_rows import FewRows
+from te_overlay.gemm.fused import FusedDecoding
 from te_overlay.gemm.problem import BackEnd, Problem, matrices_of, rows_of
 from te_overlay.tensor import Packed, Spec, tracing
 
@@ -50,7 +50,12 @@ class GroupByGroup:
         )  # fmt: skip
 
 
-BACK_ENDS: list[BackEnd] = [native.ScaledGroupedMm(), FewRows(), DecodedGroupedMm(), GroupByGroup()]
+BACK_ENDS: list[BackEnd] = [
+    native.ScaledGroupedMm(),
+    FusedDecoding(),
+    DecodedGroupedMm(),
+    GroupByGroup(),
+]
 
 
 def grouped_matmul(

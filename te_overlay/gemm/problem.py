@@ -38,9 +38,9 @@ class Problem(NamedTuple):
         return self.a.spec.bits <= 8 or self.b.spec.bits <= 8
 
     def native_gemm(self) -> hardware.Gemm | None:
-        if self.a.spec.axis != -1 or self.b.spec.axis != -1:
+        target = hardware.target_of(self.a.codes.device)
+        if not hardware.GEMMS.get(target) or self.a.spec.axis != -1 or self.b.spec.axis != -1:
             return None
-        target = hardware.target_of(self.device)
         return hardware.gemm_for(target, operand_of(self.a), operand_of(self.b))
 
 
@@ -70,18 +70,19 @@ def along_k(packed: Packed) -> Packed:
 
 def without_tensor_scale(packed: Packed) -> tuple[Packed, Tensor | None]:
     """Keeping that scale apart keeps the rest exact in 16 bits."""
-    if packed.spec.block:
-        rest = packed._replace(overall=None, spec=packed.spec._replace(overall=""))
-        return rest, packed.second_scale()
-    scale = None if packed.scales is None else packed.scales.reshape(())
-    return packed._replace(scales=None), scale
+    codes, scales, overall, spec, shape = packed
+    if not spec.block:
+        return (packed if scales is None else Packed(codes, None, overall, spec, shape)), scales
+    if overall is None:
+        return packed, None
+    return Packed(codes, scales, None, spec._replace(overall=""), shape), packed.second_scale()
 
 
 def finished(
     product: Tensor, scales: Sequence[Tensor | None], bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Applies what the GEMM could not. Selective checkpointing may keep `product`, so it stays."""
-    given = [scale for scale in scales if scale is not None]
+    given = [scale.reshape(()) for scale in scales if scale is not None]
     scale = None if not given else given[0] if len(given) == 1 else given[0] * given[1]
     if scale is not None:
         product = product * scale if bias is None else torch.addcmul(bias, product, scale)

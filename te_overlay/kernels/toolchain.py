@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from te_overlay import hardware
+
 # Fusing a multiply and an add would round differently on each device.
 CXX_FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden")
 NVCC_FLAGS = ("-O3", "-fmad=false", "-Xcompiler=-fvisibility=hidden")
@@ -20,8 +22,11 @@ class BuildError(RuntimeError):
 
 def instruction_set_flags() -> tuple[str, ...]:
     """Follows torch's choice, which ATEN_CPU_CAPABILITY can lower. Arm's NEON needs no flag."""
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return ("-mavx2", "-mfma", "-mf16c") if has_avx2 else ()
+    capability = torch.backends.cpu.get_cpu_capability()
+    flags = ["avx2", "fma", "f16c"] if capability in ("AVX2", "AVX512") else []
+    if capability == "AVX512":
+        flags += ["avx512f", "avx512bw", "avx512dq", "avx512vl"]
+    return tuple(f"-m{flag}" for flag in flags + ["avx512bf16"] * hardware.CPU_DOTS_BFLOAT16)
 
 
 def cuda_architectures() -> str:

@@ -131,12 +131,15 @@ _DEFAULTS = {"nvfp4": NVFP4} | {name: BlockFormat(name) for name in ELEMENTS}
 Element = str | torch.dtype | BlockFormat
 
 
-def resolve(element: Element, options: Options) -> BlockFormat:
+def resolve(element: Element, options: Options | None = None) -> BlockFormat:
     """The format that `element` names or is, changed by the options."""
     if isinstance(element, BlockFormat):
         base = element
     else:
-        base = _DEFAULTS[_one_of(_DEFAULTS, element, "element type")]
+        known = _DEFAULTS.get(element) if isinstance(element, str) else None
+        base = known or _DEFAULTS[_one_of(_DEFAULTS, element, "element type")]
+    if not options:
+        return base
     changes: dict = {name: value for name, value in options.items() if value is not None}
     if not changes:
         return base

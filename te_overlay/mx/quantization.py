@@ -40,13 +40,16 @@ def quantize(
     for the last two axes. `stochastic` rounds the elements at random, drawing from `generator` or
     from torch's own. Gradients pass straight through.
     """
-    options: Options = {
-        "block": block, "scale": scale, "rounding": rounding, "two_level": two_level,
-        "square": square, "power_of_two": power_of_two,
-    }  # fmt: skip
-    x = as_tensor(x)
-    spec = block_format.resolve(element, options).spec(x.ndim, axis, layout)
-    return _quantize(x, spec, random_seeds(x, stochastic, generator))
+    x = x if isinstance(x, Tensor) else as_tensor(x)
+    if block is scale is rounding is two_level is square is power_of_two is None:
+        format = block_format.resolve(element)
+    else:
+        format = block_format.resolve(element, {
+            "block": block, "scale": scale, "rounding": rounding, "two_level": two_level,
+            "square": square, "power_of_two": power_of_two,
+        })  # fmt: skip
+    seeds = random_seeds(x, stochastic, generator) if stochastic or generator else None
+    return _quantize(x, format.spec(x.ndim, axis, layout), seeds)
 
 
 def quantize_both(
@@ -132,9 +135,8 @@ def _detached(x: Tensor) -> Tensor:
 
 @traced_whole("quantize(Tensor x, str spec, Tensor? seeds) -> Tensor")
 def _quantize(x: Tensor, spec: Spec, seeds: Tensor | None) -> MXTensor:
-    return attached(
-        quantizing.quantize(packed_of(_detached(x)), spec, quantizing.Options(seeds)), x.dtype, x
-    )
+    options = quantizing.USUAL if seeds is None else quantizing.Options(seeds)
+    return attached(quantizing.quantize(packed_of(_detached(x)), spec, options), x.dtype, x)
 
 
 @traced_whole("quantize_both(Tensor x, str spec, Tensor? seeds) -> (Tensor, Tensor)")

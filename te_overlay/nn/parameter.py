@@ -91,6 +91,10 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
 
     @property
     def meta(self) -> ScalingMeta:  # type: ignore[override]
+        self._storage.exposed()
+        return self._own_meta()
+
+    def _own_meta(self) -> ScalingMeta:
         _, scale_inv, amax, *_ = self.packed
         assert scale_inv is not None
         return ScalingMeta(self.qtype, 1 / scale_inv, scale_inv, amax)
@@ -106,7 +110,7 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
         """Changes how the whole weight is stored. Its views follow."""
         if qtype != self.qtype:
             values = self._storage.decoded()
-            self._storage.packed = WeightStorage.of(values, format_of(qtype).name).packed
+            self._storage.replace(WeightStorage.of(values, format_of(qtype).name).packed)
         return self
 
     def register_backward_post_hook(self, hook: Callable[..., object]) -> RemovableHandle:
@@ -123,7 +127,7 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
     def __repr__(self) -> str:  # type: ignore[override]
         if tracing.is_traced(self._storage.packed.codes) or self.is_meta:
             return super().__repr__()
-        return f"ScalingParameter({self.real_values(torch.float32)}, meta={self.meta})"
+        return f"ScalingParameter({self.real_values(torch.float32)}, meta={self._own_meta()})"
 
     # Writes
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from te_overlay import hardware, mx
 from te_overlay.formats import Format
-from te_overlay.kernels import casts, ops
+from te_overlay.kernels import ops
 from te_overlay.mx.quantization import random_seeds
 from te_overlay.padding.functional import padded
-from te_overlay.tensor import Packed, quantizing, tracing
+from te_overlay.tensor import Packed, quantizing, tracing, views
 
 
 class Quantized(NamedTuple):
-    """One matrix, ready to be summed along each of its rows, and down each of its columns."""
+    """One matrix and its transpose, each ready to be summed along its rows."""
 
     rows: Packed | None
     columns: Packed | None
@@ -26,32 +26,35 @@ class Quantizer(Protocol):
     def __call__(self, x: Packed, rows: bool, columns: bool) -> Quantized: ...
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class PowerOfTwoScaling:
     """One scale for the tensor, by a ScalingTensor's own rule. It reads such a tensor once."""
 
     format: Format
 
     def __call__(self, x: Packed, rows: bool, columns: bool) -> Quantized:
-        # Only the native GEMM needs its own transposed copy.
-        transposes = columns and len(x.shape) == 2 and hardware.FP8 in hardware.gemms_on(x.device)
         x, name = Packed.unquantized(x.dequantize()) if x.spec.block else x, self.format.name
-        codes = casts.empty_codes(x.codes) if rows or not transposes else None
-        transposed = casts.empty_transposed_codes(x.codes) if transposes else None
-        scale_inv = x.codes.new_ones(1, dtype=torch.float32)
-        ops.cast_dynamic(
-            x.codes, x.spec.element, name, codes, transposed, x.scales, x.overall, None, None,
-            scale_inv,
-        )  # fmt: skip
-        pair = (codes, codes if transposed is None else transposed.t())
-        return Quantized(*(c if c is None else Packed.per_tensor(c, name, scale_inv) for c in pair))
+        # Only the native GEMM needs its own transposed copy.
+        transposes = columns and not x.codes.is_cpu and _gemm_reads_transposes(x)
+        scale_inv, codes, *transposed = ops.to_fp8(
+            x.codes, x.spec.element, name, x.scales, x.overall, transposes
+        )
+        turned = None if not columns else transposed[0] if transposes else codes.mT
+        return Quantized(
+            Packed.per_tensor(codes, name, scale_inv),
+            turned if turned is None else Packed.per_tensor(turned, name, scale_inv),
+        )
+
+
+def _gemm_reads_transposes(x: Packed) -> bool:
+    return len(x.shape) == 2 and hardware.FP8 in hardware.gemms_on(x.device)
 
 
 def _values(x: Packed) -> Tensor:
     return x.codes if x.scales is None else x.dequantize()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class BlockScaling:
     """With `hadamard`, the columns are rotated, so the GEMM's other operand must be rotated too."""
 
@@ -61,20 +64,21 @@ class BlockScaling:
 
     def __call__(self, x: Packed, rows: bool, columns: bool) -> Quantized:
         is_swizzled = hardware.has_mx_instructions(x.device) and self.format.scale != "float32"
-        along_rows, along_columns = (
-            self.format.spec(len(x.shape), axis, "nvidia" if is_swizzled else "plain")
-            for axis in (-1, -2)
-        )
-
-        def seeds() -> quantizing.Options:
-            return quantizing.Options(random_seeds(x.codes, self.stochastic))
-
+        spec = self.format.spec(len(x.shape), -1, "nvidia" if is_swizzled else "plain")
         if rows and columns and not self.hadamard:
-            return Quantized(*quantizing.quantize_both(x, along_rows, seeds()))
+            along_rows, along_columns = quantizing.quantize_both(x, spec, self._options(x))
+            return Quantized(along_rows, views.transposed(along_columns))
         mixed = Packed.unquantized(rotated(_values(x))) if columns and self.hadamard else x
         return Quantized(
-            quantizing.quantize(x, along_rows, seeds()) if rows else None,
-            quantizing.quantize(mixed, along_columns, seeds()) if columns else None,
+            quantizing.quantize(x, spec, self._options(x)) if rows else None,
+            quantizing.quantize(views.transposed(mixed), spec, self._options(x))
+            if columns
+            else None,
+        )
+
+    def _options(self, x: Packed) -> quantizing.Options:
+        return (
+            quantizing.Options(random_seeds(x.codes, True)) if self.stochastic else quantizing.USUAL
         )
 
 
@@ -101,5 +105,6 @@ def rotated(x: Tensor, is_signed: bool = True) -> Tensor:
     rotation = (_rotation.__wrapped__ if tracing.is_traced(x) else _rotation)(
         x.device, dtype, is_signed
     )
-    mixed = rotation @ x.to(dtype).reshape(len(x) // 16, 16, x.shape[1])
+    with torch._C._DisableAutocast():
+        mixed = rotation @ x.to(dtype).reshape(len(x) // 16, 16, x.shape[1])
     return mixed.reshape(x.shape).to(torch.bfloat16 if x.dtype == torch.bfloat16 else dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_overlay import formats
 from te_overlay.kernels import ops
+from te_overlay.nn.quantizers import Quantized
 from te_overlay.tensor import Packed, views
 from te_overlay.tensor.subclass import Storage, has_other_holders
 from te_overlay.tensor.views import Step
@@ -16,6 +17,19 @@ from te_overlay.tensor.views import Step
 # checkpoint does, and is rounded to nearest.
 _REPLACING_CHANGE = 1 / 128
 _ODD = 0x9E3779B1  # Keeps the seeds of near checksums apart.
+
+
+@dataclasses.dataclass(eq=False)
+class Reuse:
+    """How a weight's GEMMs have used it since it last changed."""
+
+    uses: int = 0
+    had_several: bool = False  # before that change
+    kept: tuple[object, Quantized] | None = None  # with all that it depends on
+
+    def forget(self) -> None:
+        self.had_several = self.uses > 1 if self.uses else self.had_several
+        self.uses, self.kept = 0, None
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +51,7 @@ class WeightStorage(Storage):
     is_first_contribution: bool = False
     expects_own_values: bool = False
     exchanged_at: tuple[int, int] | None = None
+    reuse: Reuse | None = None  # None once a write could go unseen.
 
     @classmethod
     def of(cls, values: Tensor, element: str) -> "WeightStorage":
@@ -44,7 +59,7 @@ class WeightStorage(Storage):
         with torch.inference_mode(False):
             codes = values.new_empty(values.shape, dtype=formats.BY_NAME[element].storage)
             scale_inv, amax = (values.new_ones(size, dtype=torch.float32) for size in ((), (1,)))
-            storage = cls(Packed.per_tensor(codes, element, scale_inv, amax))
+            storage = cls(Packed.per_tensor(codes, element, scale_inv, amax), reuse=Reuse())
         if not values.is_meta:
             storage._store_whole(values.detach(), to_nearest=scale_inv.clone())
         return storage
@@ -52,6 +67,23 @@ class WeightStorage(Storage):
     def used_as(self, other: "WeightStorage") -> "WeightStorage":
         self.recipe, self.is_only_multiplied = other.recipe, other.is_only_multiplied
         return self
+
+    def exposed(self) -> None:
+        self.reuse = None
+
+    def checked_reuse(self) -> Reuse | None:
+        """A CUDA graph runs its kernels again without us, be they reads or writes."""
+        if self.packed.codes.is_cuda and torch.cuda.is_current_stream_capturing():
+            self.reuse = None
+        return self.reuse
+
+    def replace(self, packed: Packed) -> None:
+        self.packed = packed
+        self._forget_copy()
+
+    def _forget_copy(self) -> None:
+        if (reuse := self.checked_reuse()) is not None:
+            reuse.forget()
 
     # Reading
 
@@ -108,7 +140,9 @@ class WeightStorage(Storage):
     def twin(self) -> "WeightStorage":
         attempts = self.attempts if self.attempts is None else self.attempts.clone()
         packed = self.current().mapped(torch.clone)
-        return dataclasses.replace(self, packed=packed, attempts=attempts, mirror=None)
+        return dataclasses.replace(
+            self, packed=packed, attempts=attempts, mirror=None, reuse=Reuse()
+        )
 
     def ignores_copy(self, values: Tensor, shown: torch.dtype) -> bool:
         """Whether this is an expected broadcast, which would only drop the bits not shown."""
@@ -118,6 +152,7 @@ class WeightStorage(Storage):
     def changed(self) -> None:
         """Call after a kernel has written the buffers."""
         torch.autograd.graph.increment_version(self.packed.buffers())
+        self._forget_copy()
         if self.attempts is not None:
             self.attempts.zero_()
         self._refresh_mirror(())
@@ -188,6 +223,7 @@ class WeightStorage(Storage):
             ops.round_at_random(scaled, element, scale, seed, to_nearest)
         ops.cast(scaled, element, codes, None, None, None, None)
         torch.autograd.graph.increment_version(codes)
+        self._forget_copy()
         return (ops.dequantize(codes, element, 1 / scale, torch.float32) != values).any()
 
 

@@ -22,6 +22,8 @@ def padded(tensor: Tensor, *extra: int) -> Tensor:
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
+    if not torch._C._is_any_autocast_enabled():
+        return x.dtype
     device = x.device.type
     is_cast = (
         x.is_floating_point() and x.dtype != torch.float64 and torch.is_autocast_enabled(device)

@@ -24,6 +24,10 @@ def current_scale(
     ops.measure(x, formats.of_dtype(x.dtype).name, amax)
     if reduce_amax is not None:
         reduce_amax(amax.nan_to_num_(nan=torch.inf, posinf=torch.inf))
+    return scale_for(amax, target, power_of_two)
+
+
+def scale_for(amax: Tensor, target: Format, power_of_two: bool) -> Tensor:
     # A tensor divided by a tensor is rounded once; a number divided by one is rounded twice.
     scale = (torch.full_like(amax, target.max) / amax).clamp_(max=formats.FLOAT32.max)
     if power_of_two:

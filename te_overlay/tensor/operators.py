@@ -130,7 +130,7 @@ def _pin(func: OpOverload, args: tuple, kwargs: dict) -> object:
 
 @implements(aten.is_pinned.default)
 def _is_pinned(func: OpOverload, args: tuple, kwargs: dict) -> object:
-    return args[0].codes.is_pinned()
+    return args[0].packed.codes.is_pinned()
 
 
 @implements(aten.record_stream.default)
@@ -174,7 +174,7 @@ def _norm(func: OpOverload, args: tuple, kwargs: dict) -> object:
     codes, scales = (
         part.reshape(-1, part.shape[-1]) for part in (packed.codes, packed.block_scales)
     )
-    squares = ops.few_rows_matmul(None, codes, scales, "e4m3", "e8m0", 32, "plain", 1, None)
+    squares = ops.decoding_matmul(None, codes, scales, "e4m3", "e8m0", 32)
     norm, multiplier = squares.sum().sqrt(), packed.second_scale()
     return (norm if multiplier is None else norm * multiplier.abs()).to(args[0].dtype)
 

@@ -13,6 +13,7 @@ from te_overlay.tensor import layouts
 from te_overlay.tensor.spec import Spec, ceil_div
 
 _UNQUANTIZED = {dtype: Spec(wide.name) for dtype, wide in formats.WIDE.items()}
+_PER_TENSOR = {name: (Spec(name), Spec(name, overall="amax")) for name in formats.BY_NAME}
 
 
 class Packed(NamedTuple):
@@ -33,8 +34,7 @@ class Packed(NamedTuple):
     def per_tensor(
         cls, codes: Tensor, element: str, scale: Tensor | None, amax: Tensor | None = None
     ) -> "Packed":
-        spec = Spec(element, overall="" if amax is None else "amax")
-        return cls(codes, scale, amax, spec, codes.shape)
+        return cls(codes, scale, amax, _PER_TENSOR[element][amax is not None], codes.shape)
 
     @classmethod
     def from_buffers(cls, buffers: Sequence[Tensor], spec: Spec, shape: Sequence[int]) -> "Packed":

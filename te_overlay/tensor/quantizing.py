@@ -22,10 +22,9 @@ class Options(NamedTuple):
     seeds: Tensor | None = None  # Two of them turn stochastic rounding on.
     amax: Tensor | None = None  # For a two-level format, in place of the tensor's own.
     least_amax: float = 0.0  # of a block with a float32 scale
-    skip: Tensor | None = None  # 1.0 leaves the outputs as they are.
 
 
-_USUAL = Options()
+USUAL = Options()
 
 
 def empty(shape: Sequence[int], spec: Spec, device: Device) -> Packed:
@@ -35,13 +34,16 @@ def empty(shape: Sequence[int], spec: Spec, device: Device) -> Packed:
     return _empty_rows(turned, spec._replace(axis=-1), device).moved_axis(spec.axis)
 
 
+def _check_block(shape: Sequence[int], spec: Spec) -> None:
+    for side, axis in ((spec.block, spec.axis), (spec.height, spec.height_axis)):
+        if side > MAX_BLOCK and side > shape[axis]:
+            raise ValueError(
+                f"a block's side is at most {MAX_BLOCK}, or the length of its axis, not {side}"
+            )
+
+
 def _empty_rows(shape: Sequence[int], spec: Spec, device: Device) -> Packed:
-    if spec.block > MAX_BLOCK or spec.height > MAX_BLOCK:
-        for side, size in zip((spec.block, spec.height), reversed(shape), strict=False):
-            if side > max(size, MAX_BLOCK):
-                raise ValueError(
-                    f"a block's side is at most {MAX_BLOCK}, or the length of its axis, not {side}"
-                )
+    _check_block(shape, spec)
     codes_shape, scales_shape = spec.buffer_shapes(shape)
     codes = torch.empty(codes_shape, dtype=formats.BY_NAME[spec.element].storage, device=device)
     scales = codes.new_empty(scales_shape, dtype=formats.SCALES[spec.scale].storage)
@@ -49,27 +51,56 @@ def _empty_rows(shape: Sequence[int], spec: Spec, device: Device) -> Packed:
     return Packed(codes, scales, overall, spec, shape)
 
 
-def quantize(source: Packed, spec: Spec, options: Options = _USUAL) -> Packed:
-    source, axis = _readable(source), spec.axis
-    values = source.codes
-    if axis != -1:
-        values, spec = values.movedim(axis, -1), spec._replace(axis=-1)
-    rows = _empty_rows(values.shape, spec, values.device)
-    _fill(source, values, [rows], options)
-    return rows if axis == -1 else rows.moved_axis(axis)
+def quantize(source: Packed, spec: Spec, options: Options = USUAL) -> Packed:
+    return _quantize(source, spec, options, False)[0]
 
 
-def quantize_both(source: Packed, spec: Spec, options: Options = _USUAL) -> tuple[Packed, Packed]:
+def quantize_both(source: Packed, spec: Spec, options: Options = USUAL) -> Sequence[Packed]:
     """Packed along the last axis as `spec` says, and along the one before it."""
     if spec.height not in (1, spec.block):
         turned = spec._replace(block=spec.height, height=spec.block, axis=-2)
         return quantize(source, spec, options), quantize(source, turned, options)
+    return _quantize(source, spec, options, True)
+
+
+def _quantize(source: Packed, spec: Spec, options: Options, both: bool) -> Sequence[Packed]:
+    element, block, height, scale, layout, axis, rounding, has_overall = spec
+    if layout not in formats.SCALE_TILES:
+        layouts.padded_shape((0, 0), layout)  # Refuses an unknown one before any work.
+        plain = _quantize(source, spec._replace(layout="plain"), options, both)
+        return [each.with_layout(layout) for each in plain]
     source = _readable(source)
-    values = source.codes
-    *leading, rows, columns = shape = values.shape
-    pair = [_empty_rows(each, spec, values.device) for each in (shape, (*leading, columns, rows))]
-    _fill(source, values, pair, options)
-    return pair[0], pair[1].moved_axis(-2)
+    values, unscale, _, stored, shape = source
+    if block > MAX_BLOCK or height > MAX_BLOCK:
+        _check_block(shape, spec)
+    amax = _amax_for(source, spec, options.amax) if has_overall else None
+    if options is USUAL and unscale is amax is None and height == 1:
+        parts = ops.mx_quantize(
+            values, stored.element, element, scale, block, rounding, layout, axis, both
+        )
+    else:
+        parts = ops.mx_quantize(
+            values, stored.element, element, scale, block, rounding, layout, axis, both, height,
+            unscale, amax, options.seeds, options.least_amax,
+        )  # fmt: skip
+    overall = _overall(spec, amax, values) if has_overall else None
+    first = Packed(parts[0], parts[1], overall, spec, shape)
+    if not both:
+        return (first,)
+    overall = overall if overall is None else overall.clone()
+    return first, Packed(parts[2], parts[3], overall, spec._replace(axis=-2), shape)
+
+
+def _describe(
+    input: Tensor, source: str, element: str, scale: str = "e8m0", block: int = 32,
+    rounding: str = "rceil", layout: str = "plain", axis: int = -1, both: bool = False,
+    height: int = 1, *others: object,
+) -> list[Tensor]:  # fmt: skip
+    specs = [Spec(element, block, height, scale, layout, each) for each in (axis, -2)[: 1 + both]]
+    return [part for spec in specs for part in empty(input.shape, spec, input.device).buffers()]
+
+
+ops.describe_results("mx_quantize", _describe)
 
 
 def quantize_into(source: Packed, outputs: Sequence[Packed], skip: Tensor | None = None) -> None:
@@ -83,24 +114,24 @@ def quantize_into(source: Packed, outputs: Sequence[Packed], skip: Tensor | None
     for group in [outputs] if is_pair else [(output,) for output in outputs]:
         values = source.codes.movedim(group[0].spec.axis, -1)
         rows = [output.moved_axis(-1) for output in group]
-        _fill(source, values, rows, Options(skip=skip), all(map(Packed.is_dense, rows)))
+        _fill(source, values, rows, skip)
 
 
 def _readable(source: Packed) -> Packed:
     return Packed.unquantized(source.dequantize()) if source.spec.block else source
 
 
-def _fill(
-    source: Packed,
-    values: Tensor,
-    outputs: list[Packed],
-    options: Options,
-    is_dense: bool = True,
-) -> None:
+def _amax_for(source: Packed, spec: Spec, given: Tensor | None = None) -> Tensor | None:
+    """Other scales than these span float32 by themselves."""
+    if not spec.overall or spec.scale not in ("e4m3", "e5m3"):
+        return None
+    return finite_amax(source) if given is None else given
+
+
+def _fill(source: Packed, values: Tensor, outputs: list[Packed], skip: Tensor | None) -> None:
     """The first output takes `values`, and a second one its transpose. Blocks run along rows."""
-    spec, (seeds, amax, least_amax, skip) = outputs[0].spec, options
-    if amax is None and spec.overall and spec.scale in ("e4m3", "e5m3"):
-        amax = finite_amax(source)
+    spec = outputs[0].spec
+    amax, is_dense = _amax_for(source, spec), all(map(Packed.is_dense, outputs))
 
     # The kernels write dense buffers in their own layouts. Any others are copied afterwards.
     written, layout = outputs, spec.layout
@@ -109,13 +140,9 @@ def _fill(
         plain = spec._replace(layout=layout)
         written = [_empty_rows(output.shape, plain, values.device) for output in outputs]
     second = written[1][:2] if len(written) > 1 else (None, None)
-    is_usual = (
-        source.scales is amax is seeds is skip is None and spec.height == 1 and not least_amax
-    )
-    ops.mx_quantize(
+    ops.mx_quantize_into(
         values, source.spec.element, spec.element, spec.scale, spec.block, spec.rounding, layout,
-        *written[0][:2], *second,
-        *(() if is_usual else (source.scales, amax, seeds, skip, spec.height, least_amax)),
+        *written[0][:2], *second, source.scales, amax, None, skip, spec.height,
     )  # fmt: skip
 
     if written is not outputs:
@@ -145,7 +172,7 @@ def finite_amax(source: Packed) -> Tensor:
 
 
 def _overall(spec: Spec, amax: Tensor | None, like: Tensor) -> Tensor:
-    if amax is None:  # These scales span float32 by themselves.
+    if amax is None:
         return like.new_ones((), dtype=torch.float32)
     if spec.overall == "amax":
         return amax

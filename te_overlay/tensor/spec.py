@@ -9,6 +9,8 @@ from te_overlay.tensor import layouts
 
 Shape = tuple[int, ...]
 
+_BITS = {name: format.bits for name, format in formats.BY_NAME.items()}
+
 
 def ceil_div(value: int, step: int) -> int:
     return (value + step - 1) // step
@@ -30,7 +32,7 @@ class Spec(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return formats.BY_NAME[self.element].bits
+        return _BITS[self.element]
 
     @property
     def height_axis(self) -> int:

@@ -41,6 +41,9 @@ class Storage:
                 "through a view that one returned"
             )
 
+    def exposed(self) -> None:
+        """Called when someone else gets the buffers, and may write to them."""
+
     def current(self) -> Packed:
         return self.packed
 
@@ -152,6 +155,8 @@ class QuantizedTensor(Tensor):
 
     @property
     def packed(self) -> Packed:
+        if not self._steps:
+            return self._storage.current()
         if self._packed_while_traced and not tracing.is_functionalizing():
             return self._packed_while_traced
         if (packed := self.whole_blocks()) is not None:
@@ -165,14 +170,17 @@ class QuantizedTensor(Tensor):
 
     @property
     def codes(self) -> Tensor:
+        self._storage.exposed()
         return self.packed.codes
 
     @property
     def scales(self) -> Tensor | None:
+        self._storage.exposed()
         return self.packed.scales
 
     @property
     def overall(self) -> Tensor | None:
+        self._storage.exposed()
         return self.packed.overall
 
     @property
@@ -273,6 +281,7 @@ class QuantizedTensor(Tensor):
         raise BufferError(f"DLPack cannot describe a {type(self).__name__}; dequantize() it first")
 
     def share_memory_(self) -> "Self":
+        self._storage.exposed()
         for part in self._storage.current().buffers():
             part.share_memory_()
         return self

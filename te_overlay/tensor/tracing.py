@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_dynamo_compiling
 
 from te_overlay.tensor.spec import Spec
 
@@ -38,7 +39,7 @@ def traced_whole(
 
         @functools.wraps(function)
         def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-            if torch.compiler.is_dynamo_compiling():
+            if is_dynamo_compiling():
                 return operator(*[x.as_text() if isinstance(x, Spec) else x for x in args])
             return untyped(*args)
 

@@ -75,6 +75,7 @@ def grouped_gemm_on_the_cpu(a, b, a_scales, kind, b_scales, _, *swizzles, offs):
 def test_what_torchs_grouped_gemm_is_handed(kind, sizes, unused, k, n, layout):
     with (
         mock.patch.object(hardware, "capability", lambda device: (10, 0)),
+        mock.patch.object(hardware, "target_of", lambda device: "blackwell"),
         mock.patch.object(
             functional, "scaled_grouped_mm", side_effect=grouped_gemm_on_the_cpu
         ) as gemm,

@@ -305,7 +305,7 @@ def test_the_kernels_check_sizes_themselves(device):
     with pytest.raises(ValueError, match="take 512 scales, not 8"):
         ops.mx_dequantize(t.codes, t.scales, "e4m3", "e8m0", 32, "nvidia", 64, torch.float32)
     with pytest.raises(ValueError, match="take 128 bytes of codes, not 256"):
-        ops.mx_quantize(
+        ops.mx_quantize_into(
             x, "float32", "e2m1", "e8m0", 32, "rceil", "plain", t.codes, t.scales, None, None
         )
 

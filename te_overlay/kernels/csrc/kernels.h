@@ -39,33 +39,37 @@ struct Swizzle {
 };
 void run(const Swizzle&, Stream);
 
-// MX data along either axis of each matrix, or both. The block must have a tuned shape.
+// MX data along either axis of each matrix, or both.
 struct Quantize {
   Stack input;
   BlockFormat format;
   Blocks along_rows, along_columns;  // Wanted if it has scales. The second is stored transposed.
   const float* skip = nullptr;
 };
-void run(const Quantize&, Stream);
+void run(const Quantize&, Stream);            // For a block of a tuned shape.
+void run_any_block(const Quantize&, Stream);  // Along rows alone.
 
-// Into a contiguous output. The block must have a tuned shape.
+// Into a contiguous output.
 struct Dequantize {
   Blocks input;
   BlockFormat format;
   Format target;
   void* output;
 };
-void run(const Dequantize&, Stream);
+void run(const Dequantize&, Stream);  // For a block of a tuned shape.
+void run_any_block(const Dequantize&, Stream);
 
-// output = input @ matrix.t(), summed in float32. With offsets, each group of the input's rows
-// meets its own `columns` rows of the matrix. The block must have a tuned shape, and 32 divide
-// `length`.
-struct FewRows {
+// output = input @ matrix.t() * multipliers + bias, summed in float32. With offsets, each group of
+// the input's rows meets its own `columns` rows of the matrix. The block must have a tuned shape,
+// and divide `length`.
+struct Matmul {
   Blocks matrix;  // It may have no scales.
   BlockFormat format;
   int64_t rows = 0, length = 0, columns = 0, groups = 1;
-  const float* input = nullptr;  // Without one, each row of FP8 codes meets itself.
+  const void* input = nullptr;  // Without one, each row of FP8 codes meets itself.
+  bool is_bfloat16 = false;     // Both the input and the matrix's values. Otherwise float32.
   const int32_t* offsets = nullptr;
+  const float *multipliers[2] = {}, *bias = nullptr;
   float* output = nullptr;
 
   struct Range {
@@ -76,8 +80,18 @@ struct FewRows {
     const int64_t first = group ? offsets[group - 1] : 0, last = offsets[group];
     return {at_least(first, 0), at_most(last, rows)};
   }
+  // One multiplier after the other, because their product may not fit float32.
+  template <class F>
+  HOST_DEVICE F finished(F sum, F added) const {
+    for (const float* multiplier : multipliers) sum = multiplier ? sum * *multiplier : sum;
+    return sum + added;
+  }
+  HOST_DEVICE void store(int64_t row, int64_t column, float sum) const {
+    output[row * columns + column] = finished(sum, bias ? bias[column] : 0.0f);
+  }
 };
-void run(const FewRows&, Stream);
+void run(const Matmul&, Stream);
+bool multiplies_bfloat16();  // If not, `is_bfloat16` must be false.
 
 // After AdamScalesTask has run for each of its tensors.
 void run(const Adam&, Stream);
@@ -86,17 +100,13 @@ void run(const Adam&, Stream);
 template <class Task>
 void run_each(const Task&, int64_t count, Stream);
 
-#define TE_OVERLAY_INSTANTIATE_TASKS                                  \
-  template void run_each(const ScalingFactorTask&, int64_t, Stream);  \
-  template void run_each(const ScaleTask&, int64_t, Stream);          \
-  template void run_each(const ChooseScalesTask&, int64_t, Stream);   \
-  template void run_each(const EncodeElementsTask&, int64_t, Stream); \
-  template void run_each(const StoreScalesTask&, int64_t, Stream);    \
-  template void run_each(const DecodeElementsTask&, int64_t, Stream); \
-  template void run_each(const ZeroPaddingTask&, int64_t, Stream);    \
-  template void run_each(const DecodeScalesTask&, int64_t, Stream);   \
-  template void run_each(const RoundAtRandomTask&, int64_t, Stream);  \
-  template void run_each(const RepackTask&, int64_t, Stream);         \
+#define TE_OVERLAY_INSTANTIATE_TASKS                                 \
+  template void run_each(const ScalingFactorTask&, int64_t, Stream); \
+  template void run_each(const ScaleTask&, int64_t, Stream);         \
+  template void run_each(const ZeroPaddingTask&, int64_t, Stream);   \
+  template void run_each(const DecodeScalesTask&, int64_t, Stream);  \
+  template void run_each(const RoundAtRandomTask&, int64_t, Stream); \
+  template void run_each(const RepackTask&, int64_t, Stream);        \
   template void run_each(const AdamScalesTask&, int64_t, Stream);
 
 }  // namespace te_overlay

@@ -1,10 +1,13 @@
 // From torch's tensors to the kernels' pointers. Every check comes before the first write.
 #pragma once
 
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #ifdef TE_OVERLAY_CUDA
+#include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
@@ -116,6 +119,21 @@ class Call {
     scratch_ = c10::GetCPUAllocator()->allocate(sizeof(T));
 #endif
     return static_cast<T*>(scratch_.get());
+  }
+
+  // Not through the dispatcher, which would take longer than a small kernel.
+  Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) const {
+#ifdef TE_OVERLAY_CUDA
+    const Tensor tensor = at::detail::empty_cuda(shape, dtype, device_, std::nullopt);
+#else
+    const Tensor tensor = at::detail::empty_cpu(shape, dtype);
+#endif
+    // As torch.empty does in deterministic mode, so that a byte that is never written shows.
+    const at::Context& context = at::globalContext();
+    if (context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory()) {
+      tensor.fill_(at::isFloatingType(dtype) ? NAN : 255.0);
+    }
+    return tensor;
   }
 
   void check_input(const Tensor& tensor, Name name, Format format) const {

@@ -4,6 +4,8 @@
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/empty_like.h>
 
+#include <vector>
+
 #include "arguments.h"
 
 namespace te_overlay {
@@ -161,6 +163,64 @@ inline void cast_dynamic(const Tensor& input, Name source, Name target,
   conversion.finish();
 }
 
+inline std::vector<Tensor> to_fp8(const Tensor& input, Name source, Name target,
+                                  const OptionalTensor& source_scale_inv,
+                                  const OptionalTensor& source_amax, bool transposes) {
+  const Call call(input);
+  TORCH_CHECK_VALUE(is_fp8(tensor_format(target)), target, " is no FP8 format");
+  TORCH_CHECK_VALUE(!transposes || input.dim() == 2, "a transpose needs a 2-D input, not ",
+                    input.sizes());
+  std::vector<Tensor> results{call.empty({1}, at::kFloat), call.empty(input.sizes(), at::kByte)};
+  if (transposes) results.push_back(call.empty({input.size(1), input.size(0)}, at::kByte));
+  if (input.numel() == 0) results[0].fill_(1);
+  cast_dynamic(input, source, target, results[1],
+               transposes ? OptionalTensor(results[2]) : std::nullopt, source_scale_inv,
+               source_amax, {}, {}, results[0], false, 0, 0, {});
+  return results;
+}
+
+inline void cast_groups(const Tensor& input, Name target, at::IntArrayRef sizes,
+                        const OptionalTensor& output, const OptionalTensor& transposed,
+                        const OptionalTensor& scales, const OptionalTensor& amaxes,
+                        const OptionalTensor& scale_invs, bool amax_keeps_nan) {
+  Call call(input);
+  const Format source = wide_format(input.scalar_type()),
+               stored = format_named(target, {Format::kE4M3, Format::kE5M2});
+  call.check_input(input, "the input", source);
+  int64_t rows = 0;
+  for (int64_t size : sizes) rows += is_plausible_size(size) ? size : int64_t{1} << 48;
+  TORCH_CHECK_VALUE(input.dim() == 2 && rows == input.size(0), "groups of ", sizes,
+                    " rows do not make up a matrix of shape ", input.sizes());
+  const auto flat = [&](const OptionalTensor& tensor, Name name, Format format, int64_t count) {
+    if (!tensor) return static_cast<void*>(nullptr);
+    call.check_output(*tensor, name, format, {count});
+    TORCH_CHECK_VALUE(tensor->is_contiguous(), name, " must be contiguous");
+    return output_data(*tensor);
+  };
+  const int64_t groups = sizes.size(), columns = input.size(1);
+  auto* codes = static_cast<uint8_t*>(flat(output, "the output", stored, input.numel()));
+  auto* turned =
+      static_cast<uint8_t*>(flat(transposed, "the transposed output", stored, input.numel()));
+  const auto scalars = [&](const OptionalTensor& tensor, Name name) {
+    return static_cast<float*>(flat(tensor, name, Format::kFloat32, groups));
+  };
+  float *scale = scalars(scales, "the tensor of scales"),
+        *amax = scalars(amaxes, "the tensor of amaxes");
+  float* scale_inv = scalars(scale_invs, "the tensor of inverse scales");
+
+  const Tensor dense = call.apart_from_outputs(input).contiguous();
+  for (int64_t group = 0, first = 0; group < groups; first += sizes[group++] * columns) {
+    Convert job{sizes[group], columns, source, codes || turned ? stored : Format::kNone};
+    job.input = {input_bytes(dense) + first * dense.element_size(), columns, 1};
+    if (codes) job.output = {codes + first, columns, 1};
+    if (turned) job.transposed = {turned + first, sizes[group], 1};
+    job.scale = scale ? scale + group : nullptr, job.amax = amax ? amax + group : nullptr;
+    job.scale_inv = scale_inv ? scale_inv + group : nullptr;
+    job.amax_of = amax_keeps_nan ? AmaxOf::kEverything : AmaxOf::kNumbers;
+    if (job.rows * job.columns > 0) run(job, call.stream());
+  }
+}
+
 inline void measure(const Tensor& input, Name source, const Tensor& amax, bool finite_only) {
   Call call(input);
   Conversion conversion(call, input, tensor_format(source), Format::kNone, {}, {});
@@ -173,7 +233,8 @@ inline void measure(const Tensor& input, Name source, const Tensor& amax, bool f
 inline Tensor dequantize(const Tensor& input, Name source, const OptionalTensor& scale_inv,
                          at::ScalarType dtype, int64_t scale_inv_index) {
   Call call(input);
-  const OptionalTensor output = at::empty_like(input, dtype);
+  const OptionalTensor output =
+      input.is_contiguous() ? call.empty(input.sizes(), dtype) : at::empty_like(input, dtype);
   Conversion conversion(call, input, tensor_format(source), wide_format(dtype), output, {});
   if (conversion.empty()) return *output;
   conversion.job.scale = call.scalar(scale_inv, "scale_inv", scale_inv_index);

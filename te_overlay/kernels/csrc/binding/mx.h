@@ -1,7 +1,5 @@
-// The MX operators. They always block the last axis; Python moves the wanted axis there.
+// The arguments of all MX operators, and those that read MX tensors. The last axis is blocked.
 #pragma once
-
-#include <ATen/TensorUtils.h>
 
 #include "arguments.h"
 
@@ -81,110 +79,6 @@ inline void check_sizes(const Blocks& blocks, const Tensor& codes, const Tensor&
                     " bytes of codes, not ", codes.numel());
 }
 
-inline Blocks output_blocks(Call& call, Blocks blocks, const OptionalTensor& codes,
-                            const OptionalTensor& scales) {
-  TORCH_CHECK_VALUE(scales.has_value() == codes.has_value(), "codes and scales come together");
-  if (!scales) return {};
-  check_sizes(blocks, *codes, *scales);
-  const auto checked = [&](const Tensor& output, Name name, Format format) {
-    TORCH_CHECK_VALUE(output.is_contiguous(), name, " must be contiguous");
-    call.check_output(output, name, format, output.sizes());
-    return static_cast<uint8_t*>(output_data(output));
-  };
-  blocks.scales = checked(*scales, "the buffer of scales", scale_storage(blocks));
-  blocks.codes = checked(*codes, "the buffer of codes", Format::kNone);
-  return blocks;
-}
-
-// A 3-D view of `input`, or else a copy. Unless the matrices matter, any split of the leading
-// axes into batches and rows will do.
-inline Tensor as_stack(const Tensor& input, bool keep_matrices) {
-  const int64_t columns = input.size(-1), lines = input.numel() / columns;
-  const int64_t last = std::max<int64_t>(input.dim() - 2, 0);
-  for (int64_t split = keep_matrices ? last : 0;; ++split) {
-    const int64_t batches = c10::multiply_integers(input.sizes().slice(0, split));
-    const int64_t shape[] = {batches, lines / batches, columns};
-    if (split == last || at::detail::computeStride(input.sizes(), input.strides(), shape)) {
-      return input.reshape(shape);
-    }
-  }
-}
-
-inline void quantize_with_tasks(const Quantize& job, const Stack& input, const Blocks& output,
-                                Stream stream) {
-  if (!output.scales) return;
-  const ChooseScalesTask choose{input, job.format, output, job.skip};
-  run_each(choose, choose.count(), stream);
-  const EncodeElementsTask encode{input, job.format, output, job.skip};
-  run_each(encode, output.rows * encode.fours_per_row(), stream);
-  if (output.has_float32_scales) {
-    run_each(StoreScalesTask{job.format, output, job.skip}, choose.count(), stream);
-  }
-}
-
-inline void launch_quantize(Quantize job, Stream stream) {
-  for (const Blocks& output : {job.along_rows, job.along_columns}) {
-    const ZeroPaddingTask padding{output, job.skip};
-    if (padding.count() > 0) run_each(padding, padding.count(), stream);
-  }
-  if (!job.format.is_tuned()) {
-    quantize_with_tasks(job, job.input, job.along_rows, stream);
-    return quantize_with_tasks(job, job.input.t(), job.along_columns, stream);
-  }
-  // The kernels are fastest along short strides, so a transposed view swaps the roles of the axes.
-  if (job.input.rows > 1 && job.input.matrix.runs_down()) {
-    job.input = job.input.t();
-    std::swap(job.along_rows, job.along_columns);
-  }
-  run(job, stream);
-}
-
-inline void mx_quantize(const Tensor& input, Name source, Name element, Name scale, int64_t block,
-                        Name rounding, Name layout, const OptionalTensor& codes,
-                        const OptionalTensor& scales, const OptionalTensor& codes_t,
-                        const OptionalTensor& scales_t, const OptionalTensor& source_scale_inv,
-                        const OptionalTensor& tensor_amax, const OptionalTensor& seeds,
-                        const OptionalTensor& skip, int64_t height, double least_amax) {
-  Call call(input);
-  Quantize job{{}, block_format(call, element, scale, block, height, tensor_amax, "amax")};
-  job.format.rounding = rounding_named(rounding, job.format.scale);
-  job.format.least_amax = float(least_amax);
-  if (input.scalar_type() == at::kBFloat16) job.format.largest_factor = as_float(0x7F7F0000);
-  job.skip = call.flag(skip);
-  call.check_input(input, "the input", tensor_format(source));
-  const bool has_columns = codes_t || scales_t;
-  TORCH_CHECK_VALUE(input.dim() > has_columns, "the input has too few axes: ", input.sizes());
-  TORCH_CHECK_VALUE(!has_columns || height == 1 || height == block,
-                    "both axes at once need blocks that are one row high, or square");
-
-  job.along_rows = output_blocks(call, blocks_of(input.sizes(), job.format, layout), codes, scales);
-  if (has_columns) {
-    at::DimVector turned(input.sizes());
-    std::swap(turned.back(), turned[turned.size() - 2]);
-    job.along_columns =
-        output_blocks(call, blocks_of(turned, job.format, layout), codes_t, scales_t);
-  }
-  if (seeds) {
-    job.along_rows.seed = call.seeds(*seeds, 2);
-    job.along_columns.seed = job.along_rows.seed + 1;
-  }
-  if (input.numel() == 0 || !(scales || scales_t)) return;
-
-  const Tensor stack = as_stack(call.apart_from_outputs(input), has_columns || height > 1);
-  job.input = {stack.size(0),
-               stack.size(1),
-               stack.size(2),
-               tensor_format(source),
-               input_matrix(stack),
-               stack.stride(0),
-               call.scalar(source_scale_inv, "scale_inv")};
-  if (!has_columns && stack.is_contiguous() && merge_rows(job.along_rows, job.format)) {
-    job.input.batches = job.input.rows = job.input.matrix.column_stride = 1;
-    job.input.columns = stack.numel();
-  }
-  launch_quantize(job, call.stream());
-}
-
 inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name element, Name scale,
                             int64_t block, Name layout, int64_t length, at::ScalarType dtype,
                             const OptionalTensor& overall, bool zero_is_zero, int64_t height,
@@ -202,7 +96,7 @@ inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name elem
   call.check_input(codes, "the tensor of codes", Format::kNone);
   call.check_input(scales, "the tensor of scales", scale_storage(job.input));
   check_sizes(job.input, codes, scales);
-  const Tensor output = codes.new_empty(shape, dtype);
+  const Tensor output = call.empty(shape, dtype);
   if (output.numel() == 0) return output;
 
   const Tensor dense_codes = aligned(codes);
@@ -211,12 +105,7 @@ inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name elem
   job.input.scales = input_bytes(dense_scales);
   job.output = output_data(output);
   merge_rows(job.input, job.format);
-  if (job.format.is_tuned()) {
-    run(job, call.stream());
-  } else {
-    const DecodeElementsTask task{job.input, job.format, job.target, job.output};
-    run_each(task, output.numel(), call.stream());
-  }
+  job.format.is_tuned() ? run(job, call.stream()) : run_any_block(job, call.stream());
   return output;
 }
 

@@ -4,8 +4,8 @@
 
 #include "adam.h"
 #include "casts.h"
-#include "few_rows.h"
-#include "mx.h"
+#include "matmul.h"
+#include "mx_quantize.h"
 #include "swizzle.h"
 
 namespace te_overlay {
@@ -13,16 +13,19 @@ namespace te_overlay {
 static void register_operators(torch::Library& library) {
   library.impl("cast", TORCH_FN(cast));
   library.impl("cast_dynamic", TORCH_FN(cast_dynamic));
+  library.impl("to_fp8", TORCH_FN(to_fp8));
+  library.impl("cast_groups", TORCH_FN(cast_groups));
   library.impl("dequantize", TORCH_FN(dequantize));
   library.impl("copy_bytes", TORCH_FN(copy_bytes));
   library.impl("update_scale", TORCH_FN(update_scale));
   library.impl("round_at_random", TORCH_FN(round_at_random));
   library.impl("measure", TORCH_FN(measure));
   library.impl("mx_quantize", TORCH_FN(mx_quantize));
+  library.impl("mx_quantize_into", TORCH_FN(mx_quantize_into));
   library.impl("mx_dequantize", TORCH_FN(mx_dequantize));
   library.impl("mx_decode_scales", TORCH_FN(mx_decode_scales));
   library.impl("mx_repack", TORCH_FN(mx_repack));
-  library.impl("few_rows_matmul", TORCH_FN(few_rows_matmul));
+  library.impl("decoding_matmul", TORCH_FN(decoding_matmul));
   library.impl("adam_step", TORCH_FN(adam_step));
   library.impl("swizzle", TORCH_FN(swizzle));
   library.impl("unswizzle", TORCH_FN(unswizzle));

@@ -8,7 +8,7 @@ namespace {
 
 static_assert(kAdamBlock == kGroup);
 
-constexpr int kBatchBlocks = 8;  // As floats, these stay in the first-level cache.
+constexpr int kBatchBlocks = 16;  // As floats, these stay in the first-level cache.
 constexpr int kBatch = kBatchBlocks * kAdamBlock;
 constexpr int kPair = 2 * kLanes;  // Two vectors of floats fill one of 16-bit words.
 constexpr int64_t kBlocksPerRun = 256;
@@ -69,10 +69,9 @@ class Part {
   HOST_DEVICE void choose_scales(Ints (&largest)[kBatchBlocks]) {
     if constexpr (IsPadded) {
       int32_t codes[kBatchBlocks];
-      for (int i = 0; i < kBatchBlocks; i += 4) store(codes + i, largest_of_four(largest + i));
       for (int i = 0; i < kBatchBlocks; i += kLanes) {
         const AdamScaleRule<T> scaling;
-        const Ints chosen = scaling.rule.code(load<Ints>(codes + i));
+        const Ints chosen = scaling.rule.code(largest_of_each(largest + i));
         store(codes + i, chosen), store(factors + i, scaling.to_half(chosen));
       }
       for (int i = 0; i < blocks(); ++i) scales_[i] = codes[i];
@@ -115,8 +114,7 @@ __attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamS
       load_pair(momentum.values + at, momentum.factors[b], m + i);
       load_pair(variance.values + at, variance.factors[b], v + i);
       load_pair(gradient.values + at, to_gradient, g);
-#pragma GCC unroll 2
-      for (int j = i; j < i + 2; ++j) {
+      UNROLLED for (int j = i; j < i + 2; ++j) {
         below[j] = update_moments<M>(m[j], v[j], w[j], g[j - i], s, k);
         of_m = at_least(magnitude_bits(m[j]), of_m), of_v = at_least(magnitude_bits(v[j]), of_v);
       }

@@ -9,11 +9,9 @@ namespace te_overlay {
 inline void transpose_16x16(const uint8_t* from, int64_t from_stride, uint8_t* to,
                             int64_t to_stride) {
   Bytes rows[16];
-#pragma GCC unroll 16
-  for (int i = 0; i < 16; ++i) rows[i] = load<Bytes>(from + i * from_stride);
+  UNROLLED for (int i = 0; i < 16; ++i) rows[i] = load<Bytes>(from + i * from_stride);
   transpose<16, 1>(rows);
-#pragma GCC unroll 16
-  for (int i = 0; i < 16; ++i) store(to + i * to_stride, rows[i]);
+  UNROLLED for (int i = 0; i < 16; ++i) store(to + i * to_stride, rows[i]);
 }
 
 // Copies at most `Full` bytes. A whole row takes a few vector moves and no call.
@@ -21,8 +19,7 @@ template <int Full>
 inline void copy_row(uint8_t* to, int64_t to_stride, const uint8_t* from, int64_t from_stride,
                      int64_t count) {
   if (count == Full && to_stride == 1 && from_stride == 1) {
-#pragma GCC unroll 16
-    for (int at = 0; at < Full; at += sizeof(Ints)) store(to + at, load<Ints>(from + at));
+    UNROLLED for (int at = 0; at < Full; at += sizeof(Ints)) store(to + at, load<Ints>(from + at));
   } else {
     copy_strided(to, to_stride, from, from_stride, count);
   }

@@ -69,7 +69,7 @@ HOST_DEVICE void store_codes(T* to, const Ints (&codes)[kParts]) {
     } else if constexpr (sizeof(T) == 2) {
       if (part % 2 == 0) store(at, narrow(codes[part], codes[part + 1]));
     } else {
-      if (part % 4 == 0) store_as_bytes(at, codes + part);
+      if (part == 0) store_32_as_bytes(at, codes);
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include "../kernels.h"
 #include "byte_tile.h"
+#include "encoding.h"
 #include "packed_rows.h"
 #include "parallel.h"
 
@@ -23,22 +24,10 @@ struct Patch {
   void widen(const Stack& input) {
     using In = Storage<Source>;
     constexpr int kRowsAhead = 16;
-    const float unscale = input.unscale();
     for (int row = 0; row < rows; ++row) {
       if (width == kTile)
         prefetch(input.at<In>(batch, top + row + kRowsAhead, left), sizeof(In[kTile]));
-      float* to = values + row * width;
-      in_whole_groups(input.at<In>(batch, top + row, left), input.matrix.column_stride,
-                      static_cast<char*>(nullptr), 1, columns,
-                      [&to, unscale](const In* from, char*, int64_t count) {
-                        float* at = to;
-                        for (int64_t i = 0; i < count; i += kGroup, at += kGroup) {
-                          const Group group = load_group<Source>(from + i);
-                          FOR_EACH_PART(part)
-                          store(at + part * kLanes, group.parts[part] * unscale);
-                        }
-                        to = at;
-                      });
+      widen_run<Source>(values + row * width, input, batch, top + row, left, columns);
       // A negative or infinite `unscale` has spoilt the zeros.
       if (columns < width)
         memset(values + row * width + columns, 0, (width - columns) * sizeof(float));
@@ -46,57 +35,19 @@ struct Patch {
   }
 };
 
-// How scaled values become codes.
-struct Encoding {
-  bool divides;
-  const uint64_t* seed;
-};
-
-// Encodes `count` values. Lane i of the vector at `at` has the noise position
-// first + (at + i) * step, and factor_at(at) gives its factors.
-template <Format Element, bool IsUsual, class FactorAt>
-HOST_DEVICE void encode_run(uint8_t* codes, const float* values, int count, FactorAt factor_at,
-                            Encoding how, uint32_t first, uint32_t step) {
-  UnsignedLike<Floats> lanes;
-  for (int i = 0; i < kLanes; ++i) lanes[i] = first + i * step;
-  for (int i = 0; i < count; i += kGroup) {
-    Group group;
-    FOR_EACH_PART(part) {
-      const int at = i + part * kLanes;
-      const Floats value = load<Floats>(values + at), factor = factor_at(at);
-      group.parts[part] = !IsUsual && how.divides ? value / factor : value * factor;
-      if (!IsUsual && how.seed) {
-        const auto noise = noise_at(lanes + at * step, *how.seed);
-        group.parts[part] = round_stochastically(group.parts[part], noise, minifloat(Element));
-      }
-    }
-    store_group<Element>(codes + i, group);
-  }
-}
-
-template <Format Element, class FactorAt>
-HOST_DEVICE void encode_run(uint8_t* codes, const float* values, int count, FactorAt factor_at,
-                            Encoding how, uint32_t first, uint32_t step) {
-  how.divides || how.seed
-      ? encode_run<Element, false>(codes, values, count, factor_at, how, first, step)
-      : encode_run<Element, true>(codes, values, count, factor_at, how, first, step);
-}
-
-// The largest magnitude in each of `count` blocks, four blocks at a time.
+// The largest magnitude in each of `count` blocks.
 template <int Block>
 void measure_blocks(int32_t* amax, const float* values, int count) {
-  for (int first = 0; first < count; first += 4) {
-    Ints four[4];
-#pragma GCC unroll 4
-    for (int block = 0; block < 4; ++block) {
+  for (int first = 0; first < count; first += kLanes) {
+    Ints largest[kLanes];
+    UNROLLED for (int block = 0; block < kLanes; ++block) {
       const float* from = values + at_most(first + block, count - 1) * Block;
-      Ints largest = magnitude_bits(load<Floats>(from));
+      largest[block] = magnitude_bits(load<Floats>(from));
       for (int i = kLanes; i < Block; i += kLanes) {
-        largest = at_least(magnitude_bits(load<Floats>(from + i)), largest);
+        largest[block] = at_least(magnitude_bits(load<Floats>(from + i)), largest[block]);
       }
-      four[block] = largest;
     }
-    store(amax + first, largest_of_four(four));
+    store(amax + first, largest_of_each(largest));
   }
 }
 
@@ -140,6 +91,7 @@ class Quantizer {
 
  private:
   void load_patch(int64_t batch, int64_t top, int64_t left, int rows, int width) {
+    if (job_.format.has_overall_for_each) rule_ = ScaleRule(job_.format.of_matrix(batch));
     patch_.batch = batch, patch_.top = top, patch_.left = left, patch_.width = width;
     patch_.rows = at_most(job_.input.rows - top, rows);
     patch_.columns = at_most(job_.input.columns - left, width);
@@ -238,7 +190,7 @@ class Quantizer {
   static constexpr int kMaxBlocks = kPatchElements / kMinBlock;
 
   const Quantize& job_;
-  const ScaleRule rule_;
+  ScaleRule rule_;
   const int block_, shift_;
   Patch patch_;
   ByteTile<kTile, kTile> tile_;

@@ -39,11 +39,13 @@ HOST_DEVICE void for_each_scale(const Blocks blocks, int64_t top, int64_t left, 
                                 int columns, Visit visit) {
   const auto walk = [&](auto layout, auto* scales) {
     int64_t offsets[MaxColumns];
-    for (int j = 0; j < columns; ++j) offsets[j] = column_offset(layout, left + j);
+    constexpr bool kIsPlain =
+        decltype(layout)::value == Layout::kPlain;  // Its loop can then be vectorised.
+    for (int j = 0; !kIsPlain && j < columns; ++j) offsets[j] = column_offset(layout, left + j);
     for (int i = 0; i < rows; ++i) {
       if (Writes && !blocks.writes_scales(top + i)) continue;
       auto* row = scales + row_offset(layout, blocks.scale_row(top + i), blocks.padded_columns);
-      for (int j = 0; j < columns; ++j) visit(i, j, row[offsets[j]]);
+      for (int j = 0; j < columns; ++j) visit(i, j, row[kIsPlain ? left + j : offsets[j]]);
     }
   };
   if (blocks.has_float32_scales) {

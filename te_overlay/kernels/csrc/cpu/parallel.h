@@ -19,11 +19,11 @@ template <class Body>
 void parallel_for(int64_t count, int64_t elements_per_item, Body body) {
   const auto call = [](int64_t begin, int64_t end, void* context) {
     // The caller may have turned on flush-to-zero, which would change bytes.
-    std::fenv_t callers;
-    std::fegetenv(&callers);
-    std::fesetenv(FE_DFL_ENV);
+    femode_t callers;
+    fegetmode(&callers);
+    fesetmode(FE_DFL_MODE);
     (*static_cast<Body*>(context))(begin, end);
-    std::fesetenv(&callers);
+    fesetmode(&callers);
   };
   torch_parallel_for(0, count, ceil_div(kElementsPerThread, elements_per_item), call, &body);
 }

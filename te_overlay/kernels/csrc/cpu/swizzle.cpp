@@ -51,11 +51,11 @@ struct Weave {
       return swizzled + (AlongRows ? column_offset(L, step) : row_offset(L, step, 0));
     };
     Bytes vectors[Ways];
-#pragma GCC unroll 16
-    for (int i = 0; i < Ways; ++i) vectors[i] = load<Bytes>(Inverse ? swizzled_at(i) : plain_at(i));
+    UNROLLED for (int i = 0; i < Ways; ++i) vectors[i] =
+        load<Bytes>(Inverse ? swizzled_at(i) : plain_at(i));
     transpose<Inverse ? kUnitsPerVector : Ways, Unit>(vectors);
-#pragma GCC unroll 16
-    for (int i = 0; i < Ways; ++i) store(Inverse ? plain_at(i) : swizzled_at(i), vectors[i]);
+    UNROLLED for (int i = 0; i < Ways; ++i)
+        store(Inverse ? plain_at(i) : swizzled_at(i), vectors[i]);
   }
 };
 
@@ -79,8 +79,7 @@ void move_by_rows(const Panel& panel, uint8_t* plain, int64_t stride) {
     int64_t column = 0;
     for (; column + 16 <= panel.columns; column += 16) {
       uint8_t *from = plain + first * stride + column, *to = panel.at(L, first, column);
-#pragma GCC unroll 4
-      for (int row = 0; row < 4; ++row) {
+      UNROLLED for (int row = 0; row < 4; ++row) {
         // 128 streams are too many for the hardware, so each step fetches a line of what is next.
         const int64_t step = first * 4 + column / 4 + row;
         prefetch(plain + step * stride + 2 * kPanelColumns, 1);
@@ -111,8 +110,7 @@ void move_by_columns(const Panel& panel, uint8_t* plain, int64_t stride) {
     } else {
       for (int64_t row = 0; row < panel.rows; row += tile_of(L).rows) {
         uint8_t* tile = panel.at(L, row, column);
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
+        UNROLLED for (int i = 0; i < 4; ++i) {
           Weave<L, false, 4, 1>::template move<Inverse>(from + i * stride + row, stride,
                                                         tile + column_offset(L, i));
         }

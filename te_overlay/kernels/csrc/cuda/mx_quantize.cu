@@ -46,6 +46,12 @@ class Encoder {
   __device__ explicit Encoder(const BlockFormat& format)
       : rule_(format), element_(format.element), block_(static_cast<int>(format.block)) {}
 
+  // Call before the work on a matrix, which may lie past the end of the stack.
+  __device__ __forceinline__ void turn_to(const Quantize& job, int64_t batch) {
+    if (!job.format.has_overall_for_each) return;
+    rule_ = ScaleRule(job.format.of_matrix(at_most(batch, job.input.batches - 1)));
+  }
+
   __device__ __forceinline__ int chunks_per_block() const { return block_ / kChunk; }
   __device__ __forceinline__ int32_t code(int32_t amax) const { return rule_.code(amax); }
 
@@ -96,7 +102,7 @@ class Encoder {
   }
 
  private:
-  const ScaleRule rule_;
+  ScaleRule rule_;
   const Format element_;
   const int block_;
 };
@@ -112,9 +118,10 @@ template <Format Source>
 __global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ Rows spans) {
   const RowJob& job = spans.job;
   if (is_set(job.skip)) return;
-  const Encoder encoder(job.format);
+  Encoder encoder(job.format);
   spans.for_each([&](int64_t line, int64_t column) {
     const int64_t batch = job.matrix_rows.quotient(line), row = line - batch * job.input.rows;
+    encoder.turn_to(job, batch);
     Chunk<Storage<Source>> chunks[Rows::kSteps];
     load(chunks, Rows::kStep, job.input, batch, row, column);
     ROLLED for (int i = 0; i < Rows::kSteps; ++i, column += Rows::kStep) {
@@ -141,9 +148,10 @@ __global__ void __launch_bounds__(kThreads, Source == Format::kFloat32 ? 2 : 3)
   __shared__ __align__(16) float staged[kTileRows][kTileColumns];
   const Quantize& job = tiles.job;
   if (is_set(job.skip)) return;
-  const Encoder encoder(job.format);
+  Encoder encoder(job.format);
   const Stack& input = job.input;
   tiles.for_each([&](int64_t batch, int64_t top, int64_t left) {
+    encoder.turn_to(job, batch);
     const int column = threadIdx.x % kAcross * kChunk;
     Chunk<Storage<Source>> chunks[kSteps];
     UNROLLED for (int i = 0; i < kSteps; ++i) {
@@ -186,7 +194,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ int32_t amaxes[kCells][kCells];  // Of cells of 16 x 16. A warp holds a row of them.
   const Quantize& job = tiles.job;
   if (is_set(job.skip)) return;
-  const Encoder encoder(job.format);
+  Encoder encoder(job.format);
   const Stack& input = job.input;
   const Blocks &by_rows = job.along_rows, &by_columns = job.along_columns;
   const auto code_at = [&](int row, int column) {
@@ -197,6 +205,7 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   tiles.for_each([&](int64_t batch, int64_t top, int64_t left) {
+    encoder.turn_to(job, batch);
     const int64_t row = top + ByteTile::row(), column = left + ByteTile::column();
     Chunk<Storage<Source>> chunks[kRows];
     UNROLLED for (int i = 0; i < kRows; ++i) load(chunks[i], input, batch, row + i, column);

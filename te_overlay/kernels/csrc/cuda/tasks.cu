@@ -1,3 +1,4 @@
+#include "any_block.cuh"
 #include "launch.cuh"
 
 namespace te_overlay {
@@ -24,5 +25,21 @@ void run_each(const Task& task, int64_t count, Stream stream) {
 }
 
 TE_OVERLAY_INSTANTIATE_TASKS
+
+void run_any_block(const Quantize& job, Stream stream) {
+  const Blocks& output = job.along_rows;
+  const ChooseScalesTask choose{job.input, job.format, output, job.skip};
+  run_each(choose, choose.count(), stream);
+  const EncodeElementsTask encode{job.input, job.format, output, job.skip};
+  run_each(encode, output.rows * encode.fours_per_row(), stream);
+  if (output.has_float32_scales) {
+    run_each(StoreScalesTask{job.format, output, job.skip}, choose.count(), stream);
+  }
+}
+
+void run_any_block(const Dequantize& job, Stream stream) {
+  const DecodeElementsTask task{job.input, job.format, job.target, job.output};
+  run_each(task, job.input.rows * job.input.length, stream);
+}
 
 }  // namespace te_overlay

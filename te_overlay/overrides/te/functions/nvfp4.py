@@ -22,18 +22,80 @@ _TOP = formats.E2M1.max
 
 
 def quantize(x: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None]:
-    """The row-wise and the column-wise matrix. Only the second gets the Hadamard transform."""
+    """The row-wise and the column-wise matrix."""
+    rows, columns = _sources(x, quantizer)
+    turned = columns if columns is None else columns.t()
+    return [x if x is None else _quantize(x, quantizer, layout) for x in (rows, turned)]
+
+
+def quantize_experts(x: Tensor, quantizer: Quantizer, tiles: list[int]) -> list[Packed | None]:
+    """The same for experts that each have a number of equal tiles of rows, and an amax."""
+    numbers = torch.arange(len(tiles), device=x.device)
+    # Built on the device, so that a CUDA graph can hold it.
+    owners = torch.cat([number.expand(count) for number, count in zip(numbers, tiles, strict=True)])
+
+    def quantized(source: Tensor, is_turned: bool) -> Packed:
+        stack = source.unflatten(0, (len(owners), -1))
+        of_tiles = stack.abs().nan_to_num_(0, 0).amax((1, 2)).float()
+        amax = of_tiles.new_zeros(len(tiles)).scatter_reduce_(0, owners, of_tiles, "amax")
+        options = quantizing.Options(random_seeds(x, quantizer.stochastic_rounding), amax[owners])
+        values, spec = (
+            Packed.unquantized(stack.mT if is_turned else stack),
+            _spec(quantizer, "plain"),
+        )
+        codes, scales, *_ = quantizing.quantize(values, spec, options).with_scale_for_each_row()
+        assert scales is not None
+        codes, scales = (
+            part.transpose(0, 1).flatten(1) if is_turned else part.flatten(0, 1)
+            for part in (codes, scales)
+        )
+        return Packed(
+            codes,
+            scales,
+            amax,
+            spec._replace(height=1),
+            (source.t() if is_turned else source).shape,
+        )
+
+    return [x if x is None else quantized(x, bool(i)) for i, x in enumerate(_sources(x, quantizer))]
+
+
+def is_usual(quantizer: Quantizer) -> bool:
+    """Whether it has one amax, and the kernels choose its scales."""
+    return not (
+        getattr(quantizer, "disable_second_level_scale", False) or _has_own_scales(quantizer)
+    )
+
+
+def _has_own_scales(quantizer: Quantizer) -> bool:
+    return (
+        getattr(quantizer, "row_scaled_nvfp4", False)
+        or getattr(quantizer, "nvfp4_use_4over6", False)
+        or layouts.nvfp4_span(quantizer) != _TOP * formats.SCALES[layouts.scale_name(quantizer)].max
+    )
+
+
+def _sources(x: Tensor, quantizer: Quantizer) -> tuple[Tensor | None, Tensor | None]:
+    """What is quantized along rows, and down columns. Only that gets the Hadamard transform."""
     if quantizer.with_rht and not quantizer.with_post_rht_amax:
         raise NotImplementedError("TE's Hadamard transform needs with_post_rht_amax=True")
-    sources: list[Tensor | None] = [x if quantizer.rowwise_usage else None, None]
-    if quantizer.columnwise_usage:
-        is_signed = quantizer.rht_matrix_random_sign_mask_t != 0
-        sources[1] = (rotated(x, is_signed) if quantizer.with_rht else x).t()
-    return [x if x is None else _quantize(x, quantizer, layout) for x in sources]
+    rows = x if quantizer.rowwise_usage else None
+    if not quantizer.columnwise_usage:
+        return rows, None
+    return rows, rotated(
+        x, quantizer.rht_matrix_random_sign_mask_t != 0
+    ) if quantizer.with_rht else x
+
+
+def _spec(quantizer: Quantizer, layout: str) -> Spec:
+    height = _BLOCK if quantizer.with_2d_quantization else 1
+    rounding = "nearest" if te_release() >= (2, 14) else "nearest_quotient"
+    scale = layouts.scale_name(quantizer)
+    return Spec("e2m1", _BLOCK, height, scale, layout, rounding=rounding, overall="amax")
 
 
 def _quantize(x: Tensor, quantizer: Quantizer, layout: str) -> Packed:
-    scale, span = layouts.scale_name(quantizer), layouts.nvfp4_span(quantizer)
+    spec, span = _spec(quantizer, layout), layouts.nvfp4_span(quantizer)
     has_one_level = getattr(quantizer, "disable_second_level_scale", False)
     is_row_scaled = getattr(quantizer, "row_scaled_nvfp4", False)
     if has_one_level:
@@ -46,12 +108,9 @@ def _quantize(x: Tensor, quantizer: Quantizer, layout: str) -> Packed:
             group = quantizer._canonicalized_amax_reduction_group()
             dist.all_reduce(amax, dist.ReduceOp.MAX, group)
 
-    height = _BLOCK if quantizer.with_2d_quantization else 1
-    rounding = "nearest" if te_release() >= (2, 14) else "nearest_quotient"
-    spec = Spec("e2m1", _BLOCK, height, scale, layout, rounding=rounding, overall="amax")
     seeds = random_seeds(x, quantizer.stochastic_rounding)
-    is_four_over_six = getattr(quantizer, "nvfp4_use_4over6", False)
-    if is_row_scaled or is_four_over_six or span != _TOP * formats.SCALES[scale].max:
+    if _has_own_scales(quantizer):
+        is_four_over_six = getattr(quantizer, "nvfp4_use_4over6", False)
         error = quantizer.nvfp4_4over6_err_mode if is_four_over_six else None
         result = _with_own_scales(x, spec, amax, span, error, seeds).with_layout(layout)
     else:

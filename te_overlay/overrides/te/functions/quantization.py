@@ -1,7 +1,6 @@
 """Quantize, dequantize, transpose and swizzle, in TE's own tensor classes."""
 
 import functools
-import itertools
 import sys
 from collections.abc import Sequence
 
@@ -26,8 +25,6 @@ from te_overlay.scaling.operands import real_values
 from te_overlay.tensor import Packed, Spec, quantizing, views
 from te_overlay.tensor.packed import dense
 
-_TILE_ROWS = 128
-
 
 def quantize(
     tensor: Tensor, quantizer: Quantizer | None, output: Stored | None = None,
@@ -50,7 +47,7 @@ def quantize_as(
         _check_output(x, quantizer, output)
     if kind == "float8":
         return _quantize_float8(x, dtype, quantizer, output, noop)
-    pair = _blocks(x.reshape(matrix_shape(x.shape)), quantizer, _layout_for(quantizer))
+    pair = blocks_of(x.reshape(matrix_shape(x.shape)), quantizer, _layout_for(quantizer))
     fields = layouts.block_fields(kind, x.shape, pair)
     if output is None:
         return layouts.new_tensor(quantizer, x.shape, dtype, fields)
@@ -76,7 +73,7 @@ def _layout_for(quantizer: Quantizer) -> str:
     return "nvidia" if swizzles else "plain"
 
 
-def _block_spec(quantizer: Quantizer, layout: str) -> Spec:
+def block_spec(quantizer: Quantizer, layout: str) -> Spec:
     element = fp8_format_of_te(quantizer.dtype).name
     if kind_of(quantizer) == "mxfp8":
         height = 32 if getattr(quantizer, "with_2d_quantization", False) else 1
@@ -85,10 +82,10 @@ def _block_spec(quantizer: Quantizer, layout: str) -> Spec:
     return Spec(element, 128, 128 if quantizer.block_scaling_dim == 2 else 1, rounding=rounding)
 
 
-def _blocks(matrix: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None]:
+def blocks_of(matrix: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None]:
     if kind_of(quantizer) == "nvfp4":
         return nvfp4.quantize(matrix, quantizer, layout)
-    spec, source = _block_spec(quantizer, layout), Packed.unquantized(matrix)
+    spec, source = block_spec(quantizer, layout), Packed.unquantized(matrix)
     options = quantizing.Options(least_amax=getattr(quantizer, "amax_epsilon", 0.0))
     if quantizer.rowwise_usage and quantizer.columnwise_usage:
         rows, columns = quantizing.quantize_both(source, spec, options)
@@ -98,7 +95,7 @@ def _blocks(matrix: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | 
     return [None, quantizing.quantize(views.transposed(source), spec, options)]
 
 
-def _float8_fields(like: Tensor, quantizer: Quantizer) -> dict[str, Tensor | None]:
+def float8_fields(like: Tensor, quantizer: Quantizer) -> dict[str, Tensor | None]:
     """Where the GEMM reads both orders, TE keeps no transpose."""
     reads_both = sys.modules["transformer_engine.pytorch.utils"].is_non_tn_fp8_gemm_supported()
     has_transpose = quantizer.columnwise_usage and not reads_both
@@ -113,7 +110,7 @@ def _float8_fields(like: Tensor, quantizer: Quantizer) -> dict[str, Tensor | Non
 def _quantize_float8(
     x: Tensor, dtype: torch.dtype, quantizer: Quantizer, output: Stored | None, noop: Tensor | None
 ) -> Stored:
-    fields, target = _float8_fields(x, quantizer), fp8_format_of_te(quantizer.dtype)
+    fields, target = float8_fields(x, quantizer), fp8_format_of_te(quantizer.dtype)
     if output is None:
         output = layouts.new_tensor(quantizer, x.shape, dtype, {**fields})
     else:
@@ -159,10 +156,10 @@ def create_empty_quantized_tensor(
 ) -> Stored:  # fmt: skip
     like, kind = torch.empty(shape, dtype=torch.float32, device="meta"), kind_of(quantizer)
     if kind == "float8":
-        fields: layouts.Fields = {**_float8_fields(like, quantizer)}
+        fields: layouts.Fields = {**float8_fields(like, quantizer)}
     else:
         matrix = like.reshape(matrix_shape(like.shape))
-        pair = _blocks(matrix, _without_reduction(quantizer), _layout_for(quantizer))
+        pair = blocks_of(matrix, _without_reduction(quantizer), _layout_for(quantizer))
         fields = layouts.block_fields(kind, like.shape, pair)
     for name, blank in fields.items():
         if isinstance(blank, Tensor):
@@ -195,78 +192,6 @@ def values_of(x: Operand, dtype: torch.dtype | None = None) -> Tensor:
 def dequantize(input: Operand, otype: AnyDType) -> Tensor:
     dtype = torch_dtype_of(otype)
     return values_of(input, dtype).to(dtype)
-
-
-def split_quantize(
-    tensor: Tensor, split_sections: Sequence[int], quantizer_list: Sequence[Quantizer],
-    disable_bulk_allocation: bool = False,
-) -> list[Operand]:  # fmt: skip
-    if len(split_sections) != len(quantizer_list) or sum(split_sections) > len(tensor):
-        raise ValueError(
-            f"cannot split {len(tensor)} rows into {list(split_sections)} "
-            f"for {len(quantizer_list)} quantizers"
-        )
-    x = values_of(tensor)
-    parts = x[: sum(split_sections)].split(list(split_sections)) if split_sections else ()
-    if x.ndim == 2 and len(parts) > 1 and _can_share_a_launch(quantizer_list):
-        return _quantize_together(parts, tensor.dtype, quantizer_list)
-    pairs = zip(parts, quantizer_list, strict=True)
-    return [quantize_as(part, tensor.dtype, quantizer) for part, quantizer in pairs]
-
-
-def _can_share_a_launch(quantizers: Sequence[Quantizer]) -> bool:
-    """The other kinds have a scale for each expert."""
-    if any(kind_of(each) not in ("mxfp8", "fp8_blocks") for each in quantizers):
-        return False
-    settings = {
-        (
-            _block_spec(q, "plain"),
-            q.rowwise_usage,
-            q.columnwise_usage,
-            getattr(q, "amax_epsilon", 0),
-        )
-        for q in quantizers
-    }
-    return len(settings) == 1
-
-
-def _quantize_together(
-    parts: Sequence[Tensor], dtype: torch.dtype, quantizers: Sequence[Quantizer]
-) -> list[Operand]:
-    """Each expert starts a new tile, so that its codes and scales are slices of the whole."""
-    first, kind, gaps = quantizers[0], kind_of(quantizers[0]), [-len(x) % _TILE_ROWS for x in parts]
-    zeros = parts[0].new_zeros(max(gaps), parts[0].shape[1])
-    whole = torch.cat(
-        [x for part, gap in zip(parts, gaps, strict=True) for x in (part, zeros[:gap])]
-    )
-    fields = layouts.block_fields(kind, whole.shape, _blocks(whole, first, "plain"))
-    starts = itertools.accumulate(
-        (len(x) + gap for x, gap in zip(parts, gaps, strict=True)), initial=0
-    )
-    results: list[Operand] = []
-    for part, quantizer, (start, end) in zip(
-        parts, quantizers, itertools.pairwise(starts), strict=True
-    ):
-        own = dict(fields)
-        for name, buffer in fields.items():
-            if isinstance(buffer, Tensor):
-                axis, rows_each = _token_axis(kind, name, bool(fields.get("is_2D_scaled")))
-                count = len(part) if name.endswith("data") else (end - start) // rows_each
-                own[name] = buffer.narrow(axis, start // rows_each, count)
-        results.append(layouts.new_tensor(quantizer, part.shape, dtype, own))
-    return results
-
-
-def _token_axis(kind: str, field: str, has_squares: bool) -> tuple[int, int]:
-    """The axis of a buffer that runs over the tokens, and how many each entry stands for."""
-    is_columnwise = field.startswith("columnwise")
-    if field.endswith("data"):
-        return int(is_columnwise and kind == "fp8_blocks"), 1
-    if kind == "mxfp8":
-        return 0, 32 if is_columnwise else 1
-    if has_squares:
-        return int(is_columnwise), 128
-    return (0, 128) if is_columnwise else (1, 1)
 
 
 def compute_amax(input: Tensor, amax: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from te_overlay import emulation, hardware
 from te_overlay.overrides.patching.patch import Function, NotApplicable
-from te_overlay.overrides.te.functions import abilities, gemms, quantization
+from te_overlay.overrides.te.functions import abilities, experts, gemms, quantization
 from te_overlay.overrides.te.functions.abilities import Cast, Product
 from te_overlay.overrides.te.functions.objects import (
     Operand,
@@ -206,7 +206,7 @@ def wrap_create_empty(te_create: Function) -> Function:
 
 
 def wrap_split_quantize(te_split: Function) -> Function:
-    ours = emulated("split_quantize", quantization.split_quantize)
+    ours = emulated("split_quantize", experts.split_quantize)
 
     @functools.wraps(te_split)
     def split_quantize(

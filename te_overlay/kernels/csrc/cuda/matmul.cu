@@ -9,14 +9,14 @@ namespace {
 constexpr int kMaxRows = 4, kCount = 8, kStep = kWarp * kCount;
 
 struct Warps {
-  FewRows job;
+  Matmul job;
   Divisor columns;
   int64_t blocks() const { return ceil_div(job.groups * job.columns * kWarp, kThreads); }
 };
 
 // This thread's share of the sums for `count` input rows.
 template <Format Element>
-__device__ __forceinline__ void sum_row(const FewRows& job, int64_t row, const float* input,
+__device__ __forceinline__ void sum_row(const Matmul& job, int64_t row, const float* input,
                                         int count, float (&sums)[kMaxRows]) {
   constexpr int kBits = minifloat(Element).bits();
   const Blocks& matrix = job.matrix;
@@ -60,7 +60,7 @@ __device__ __forceinline__ void sum_row(const FewRows& job, int64_t row, const f
 // Without a number of blocks, the compiler spills to stay within 64 registers.
 template <Format Element>
 __global__ void __launch_bounds__(kThreads, 2) few_rows(const __grid_constant__ Warps warps) {
-  const FewRows& job = warps.job;
+  const Matmul& job = warps.job;
   const int64_t count = job.groups * job.columns;
   for (int64_t row = thread_in_grid() / kWarp; row < count; row += threads_in_grid() / kWarp) {
     const int64_t group = warps.columns.quotient(row), column = row - group * job.columns;
@@ -68,13 +68,14 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows(const __grid_constant__ 
     for (int64_t top = first; top < last; top += kMaxRows) {
       const int rows = at_most(last - top, kMaxRows);
       float sums[kMaxRows] = {};
-      sum_row<Element>(job, row, job.input + top * job.length, rows, sums);
+      sum_row<Element>(job, row, static_cast<const float*>(job.input) + top * job.length, rows,
+                       sums);
       UNROLLED for (int r = 0; r < kMaxRows; ++r) {
         if (r >= rows) break;
         for (int distance = 1; distance < kWarp; distance *= 2) {
           sums[r] += as_float(__shfl_xor_sync(kWholeWarp, as_int(sums[r]), distance));
         }
-        if (threadIdx.x % kWarp == 0) job.output[(top + r) * job.columns + column] = sums[r];
+        if (threadIdx.x % kWarp == 0) job.store(top + r, column, sums[r]);
       }
     }
   }
@@ -82,7 +83,9 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows(const __grid_constant__ 
 
 }  // namespace
 
-void run(const FewRows& job, Stream stream) {
+bool multiplies_bfloat16() { return false; }
+
+void run(const Matmul& job, Stream stream) {
   with_element_format(job.format.element, [&](auto element) {
     launch(few_rows<decltype(element)::value>, Warps{job, Divisor(job.columns)}, stream);
   });

@@ -1,4 +1,4 @@
-"""The kernel that multiplies a few rows by a quantized matrix, against float64."""
+"""The kernel that decodes a quantized matrix while it multiplies, against float64."""
 
 from unittest import mock
 
@@ -18,6 +18,9 @@ FORMATS = [
     {"element": "nvfp4", "square": True, "layout": "nvidia"},
     {"element": "e4m3", "block": 16, "scale": "e5m3"},
     {"element": "e4m3", "block": (128, 128), "scale": "float32"},
+    {"element": "e3m2", "block": 16},
+    {"element": "e2m1", "block": 48, "layout": "nvidia"},
+    {"element": "e5m2", "block": (3, 256), "scale": "float32", "power_of_two": True},
 ]
 
 
@@ -39,9 +42,44 @@ def test_any_format_and_size(device, options, rows, steps, missing, columns):
         torch.randn(count, 32 * steps - missing, device=device) for count in (rows, columns)
     )
     weight = mx.quantize(weight * torch.rand_like(weight[:1]).pow(4), **options)
-    with mock.patch.object(ops, "few_rows_matmul", wraps=ops.few_rows_matmul) as kernel:
+    with mock.patch.object(ops, "decoding_matmul", wraps=ops.decoding_matmul) as kernel:
         assert_is_product(mx.matmul(x, weight.t()), x, weight.dequantize())
     assert kernel.called
+
+
+@given(
+    st.sampled_from(FORMATS),
+    st.sampled_from([9, 16, 17, 40, 64, 65, 81, 128, 530]),
+    st.sampled_from([7, 48, 130, 300]),
+    st.sampled_from([1, 7, 13, 48, 55, 100]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_more_rows(device, options, rows, length, columns, dtype):
+    x, bias = (
+        torch.randn(rows, length, device=device).to(dtype),
+        torch.randn(columns, device=device),
+    )
+    weight = mx.quantize(torch.randn(columns, length, device=device), **options)
+    with_bias = (
+        torch.cat([x, torch.ones_like(x[:, :1])], 1),
+        torch.cat([weight.dequantize(), bias[:, None]], 1),
+    )
+    assert_is_product(mx.matmul(x, weight.t(), bias=bias), *with_bias)
+
+
+@pytest.mark.parametrize("rows", [3, 70, 200])
+def test_transposed_operands_with_scales_whose_product_is_below_float32(device, rows):
+    x, weight = (
+        cast(torch.randn(301, count, device=device) * size, Dtypes.kfloat8_e4m3)
+        for count, size in ((rows, 1e-14), (1200, 1e-19))
+    )
+    assert_is_product(mx.matmul(x.t(), weight), x.float().t(), weight.float().t())
+
+
+def test_rows_with_many_blocks(device):
+    x, weight = torch.randn(2, 9000, device=device), torch.randn(5, 9000, device=device)
+    weight = mx.quantize(weight * torch.logspace(-2, 2, 9000, device=device), "nvfp4")
+    assert_is_product(mx.matmul(x, weight.t()), x, weight.dequantize())
 
 
 @pytest.mark.parametrize("qtype", [Dtypes.kfloat8_e4m3, Dtypes.kfloat8_e5m2])
@@ -50,7 +88,7 @@ def test_one_scale_for_the_matrix(device, qtype):
     assert_is_product(mx.matmul(x, weight.t()), x, weight.float())
 
 
-@given(st.sampled_from(FORMATS), st.lists(st.integers(0, 7), min_size=1, max_size=4))
+@given(st.sampled_from(FORMATS), st.lists(st.integers(0, 20), min_size=1, max_size=4))
 def test_experts(device, options, sizes):
     x, stack = (
         torch.randn(sum(sizes) + 1, 96, device=device),
@@ -64,8 +102,10 @@ def test_experts(device, options, sizes):
 
 
 @pytest.mark.parametrize("element", ["e4m3", "e2m1", "e3m2"])
-def test_nan_shows_in_its_own_row_and_column(device, element):
-    x, weight = torch.ones(2, 96, device=device), torch.ones(3, 96, device=device)
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nan_shows_in_its_own_row_and_column(device, element, rows, dtype):
+    x, weight = torch.ones(rows, 96, device=device, dtype=dtype), torch.ones(3, 96, device=device)
     x[1, 95] = weight[2, 70] = torch.nan
     result = mx.matmul(x, mx.quantize(weight, element).t())
-    assert result.isnan().tolist() == [[False, False, True], [True, True, True]]
+    assert result.isnan().tolist() == [[row == 1, row == 1, True] for row in range(rows)]
