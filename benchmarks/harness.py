@@ -93,6 +93,18 @@ def same_bytes(ours, theirs):
     )
 
 
+def within(tolerance):
+    def agree(ours, theirs):
+        return (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+
+    return agree
+
+
+def anything(*results):
+    """For work whose results the tests check."""
+    return True
+
+
 class Table:
     def __init__(self, arguments):
         self.device, self.only = arguments.device, arguments.only

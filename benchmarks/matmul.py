@@ -3,12 +3,8 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.harness import Table, eager_and_compiled, parse_arguments
+from benchmarks.harness import Table, anything, eager_and_compiled, parse_arguments, within
 from te_overlay import Dtypes, cast, hardware, mx, padding
-
-
-def close(ours, theirs):
-    return (ours.float() - theirs.float()).norm() <= 0.01 * theirs.float().norm()
 
 
 def emulation(table, m, k, n, element):
@@ -37,7 +33,11 @@ def emulation(table, m, k, n, element):
         return plain if m > 64 else plain | eager_and_compiled("torchao", torchao, *theirs)
 
     table.row(
-        f"mx.matmul {element}", (m, k, n), lambda: mx.matmul(a, b.t(), dtype), peers, agree=close
+        f"mx.matmul {element}",
+        (m, k, n),
+        lambda: mx.matmul(a, b.t(), dtype),
+        peers,
+        agree=within(0.01),
     )
 
 
@@ -50,7 +50,7 @@ def misaligned_fp8(table, sizes):
 
     aligned = [size + -size % 16 for size in sizes]
     peers = {f"aligned {aligned}": job(*aligned)}
-    table.row("FP8, misaligned", sizes, job(*sizes), lambda: peers, agree=lambda *results: True)
+    table.row("FP8, misaligned", sizes, job(*sizes), lambda: peers, agree=anything)
 
 
 def padded_linear(table, m, k, n):
@@ -58,12 +58,16 @@ def padded_linear(table, m, k, n):
     x, weight = (torch.randn(rows, k, device=table.device, dtype=dtype) for rows in (m, n))
     peers = {"unpadded": lambda: functional.linear(x, weight)}
     table.row(
-        "padding.linear", (m, k, n), lambda: padding.linear(x, weight), lambda: peers, agree=close
+        "padding.linear",
+        (m, k, n),
+        lambda: padding.linear(x, weight),
+        lambda: peers,
+        agree=within(0.01),
     )
 
 
 if __name__ == "__main__":
-    arguments = parse_arguments(__doc__, [f"{m}x4096x4096" for m in (1, 4, 16, 64, 4096)])
+    arguments = parse_arguments(__doc__, [f"{m}x4096x4096" for m in (1, 4, 7, 16, 64, 4096)])
     table = Table(arguments)
     for shape in arguments.shapes:
         for element in ("e4m3", "e2m1"):

@@ -12,17 +12,9 @@ import torch
 from torch import nn
 
 import te_overlay
-from benchmarks.harness import Table, microseconds, parse_arguments
+from benchmarks.harness import Table, anything, microseconds, parse_arguments, within
 from te_overlay.nn.gradient import LowBitGradient
 from te_overlay.nn.linear import linear
-
-
-def anything(*results):
-    return True
-
-
-def within_fp8_error(ours, theirs):
-    return (ours - theirs).float().norm() < 0.06 * theirs.float().norm()
 
 
 def adam(table, count, shape):
@@ -90,7 +82,7 @@ def mxfp8_layer(table, name, forward, weight, tokens):
     ours, operands = passes(forward, weight, tokens)
 
     def agree(ours, theirs):
-        return all(map(within_fp8_error, ours, theirs))
+        return all(map(within(0.06), ours, theirs))
 
     def peers():
         return {

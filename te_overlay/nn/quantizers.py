@@ -97,7 +97,7 @@ def _rotation(device: torch.device, dtype: torch.dtype, is_signed: bool) -> Tens
         return torch.tensor(rows, dtype=dtype, device=device)
 
 
-def rotated(x: Tensor, is_signed: bool = True) -> Tensor:
+def rotated(x: Tensor, is_signed: bool = True, back: bool = False) -> Tensor:
     """Mixes each 16 rows, which spreads an outlier over its block. Zeros complete the last 16."""
     x = padded(x, -len(x) % 16, 0)
     # float16 could overflow, and a CPU is faster in float32.
@@ -106,5 +106,7 @@ def rotated(x: Tensor, is_signed: bool = True) -> Tensor:
         x.device, dtype, is_signed
     )
     with torch._C._DisableAutocast():
-        mixed = rotation @ x.to(dtype).reshape(len(x) // 16, 16, x.shape[1])
+        mixed = (rotation.t() if back else rotation) @ x.to(dtype).reshape(
+            len(x) // 16, 16, x.shape[1]
+        )
     return mixed.reshape(x.shape).to(torch.bfloat16 if x.dtype == torch.bfloat16 else dtype)

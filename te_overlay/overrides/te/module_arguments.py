@@ -18,7 +18,7 @@ def wrap_forward(te_forward: Function) -> Function:
 
     @functools.wraps(te_forward)
     def forward(self: nn.Module, inp: Tensor, *args: object, **kwargs: object) -> object:
-        is_usual = type(inp) is Tensor and inp.is_cpu is not needs_cuda and inp.ndim != 1
+        is_usual = type(inp) is Tensor and inp.is_cpu is not needs_cuda and not _needs_two_axes(inp)
         if is_usual and (torch.compiler.is_compiling() or not _loose_weights(self)):
             return te_forward(self, inp, *args, **kwargs)
         if not (isinstance(inp, Tensor) or is_scaling_tensor(inp)):
@@ -31,6 +31,11 @@ def wrap_forward(te_forward: Function) -> Function:
         return _with_real_values(te_forward, self, inp, args, kwargs)
 
     return forward
+
+
+def _needs_two_axes(inp: Tensor) -> bool:
+    """TE takes no vector, and reshapes with a -1, which a second empty axis makes ambiguous."""
+    return inp.ndim == 1 or (not inp.numel() and 0 in inp.shape[1:-1])
 
 
 def _loose_weights(module: nn.Module) -> list[str]:
@@ -59,13 +64,17 @@ def _with_real_values(
     own.update(
         {name: real_values(x, torch.float32 if is_cast else dtype) for name, x in loose.items()}
     )
+    leading, is_reshaped = inp.shape[:-1], _needs_two_axes(inp)
     try:
-        results = te_forward(module, inp[None] if inp.ndim == 1 else inp, *args, **kwargs)
+        matrix = inp.reshape(leading.numel(), inp.shape[-1]) if is_reshaped else inp
+        results = te_forward(module, matrix, *args, **kwargs)
     finally:
         own.update(loose)
-    if inp.ndim != 1:
+    if not is_reshaped:
         return results
-    return tree_map_only(Tensor, lambda x: x[0] if x.ndim == 2 else x, results)
+    return tree_map_only(
+        Tensor, lambda x: x.view(*leading, x.shape[1]) if x.ndim == 2 else x, results
+    )
 
 
 def wrap_noop_cat(te_cat: Callable[[Sequence[Tensor], int], Tensor]) -> Function:

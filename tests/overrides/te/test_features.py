@@ -28,9 +28,10 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_ragged_and_empty_experts(te, recipe):
-    module, sizes = te.GroupedLinear(4, 34, 70, bias=False), [20, 0, 150, 1]
-    x = torch.randn(sum(sizes), 34, requires_grad=True)
+@pytest.mark.parametrize("features", [34, 33])
+def test_ragged_and_empty_experts(te, recipe, features):
+    module, sizes = te.GroupedLinear(4, features, features + 36, bias=False), [20, 0, 150, 1]
+    x = torch.randn(sum(sizes), features, requires_grad=True)
     with autocast(te, recipe):
         result = module(x, sizes)
     weights = [p for p in module.parameters() if p.ndim == 2]
@@ -92,15 +93,20 @@ def test_experts_together_get_the_bytes_that_each_gets_alone(te, recipe, dtype):
 
 @needs_te(2)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_fusible_operations_equal_the_module(te, recipe):
-    if recipe == "fp8_blocks" and TE_VERSION < (2, 17):
+@pytest.mark.parametrize("shape", [(19, 34), (3, 5, 33)])
+def test_fusible_operations_equal_the_module(te, recipe, shape):
+    if recipe == "fp8_blocks" and TE_VERSION < (2, 19):
         pytest.skip("this release's operations refuse it")
-    module, x = make(te, "LayerNormMLP", 34), torch.randn(19, 34, requires_grad=True)
+    features = shape[-1]
+    module, x = make(te, "LayerNormMLP", features), torch.randn(shape, requires_grad=True)
     for bias in (module.fc1_bias, module.fc2_bias):
         bias.data = bias.bfloat16().float()  # Only the module rounds it.
     width = len(module.fc1_weight)
     chain = te.ops.Sequential(
-        te.ops.LayerNorm(34), te.ops.Linear(34, width), te.ops.GELU(), te.ops.Linear(width, 34)
+        te.ops.LayerNorm(features),
+        te.ops.Linear(features, width),
+        te.ops.GELU(),
+        te.ops.Linear(width, features),
     )
     for ours, theirs in zip(chain.parameters(), module.parameters(), strict=True):
         ours.data.copy_(theirs)
@@ -111,14 +117,26 @@ def test_fusible_operations_equal_the_module(te, recipe):
 
 @needs_te(2)
 @pytest.mark.parametrize("recipe", RECIPES[2:])
-def test_quantized_model_init(te, recipe):
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (33, 17)])
+def test_quantized_model_init(te, recipe, inputs, outputs):
     with te.quantized_model_init(recipe=make_recipe(recipe), preserve_high_precision_init_val=True):
-        module = te.Linear(64, 96)
-    twin, x = te.Linear(64, 96), torch.randn(21, 64, requires_grad=True)
+        module = te.Linear(inputs, outputs)
+    twin, x = te.Linear(inputs, outputs), torch.randn(21, inputs, requires_grad=True)
     twin.weight.data.copy_(module.weight.get_high_precision_init_val())
     assert isinstance(module.weight, te.QuantizedTensor)
+    assert module.weight.shape == module.weight.detach().clone().size() == (outputs, inputs)
     with autocast(te, recipe):
         assert_all_close(*(with_gradients(layer(x), x, layer) for layer in (module, twin)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", [(2, 0, 33), (0, 3, 33)])
+def test_an_empty_batch_of_sequences(te, kind, shape):
+    module, x = make(te, kind), torch.randn(shape, requires_grad=True)
+    with autocast(te, "delayed"):
+        result, of_input, *of_parameters = with_gradients(module(x), x, module)
+    assert result.shape[:-1] == shape[:-1] and of_input.shape == shape
+    assert not any(each.any() for each in of_parameters)
 
 
 def test_calibration_records_the_amax_and_changes_no_result(te):
@@ -221,10 +239,6 @@ def test_tensor_and_sequence_parallelism_match_one_process(tokens, is_sequence_p
         results = []
         for module, own in ((part, rows), (whole, slice(None))):
             inp = x[own].clone().requires_grad_()
-            if (recipe, tokens, is_sequence_parallel) == ("nvfp4", 24, True):
-                with pytest.raises(ValueError, match="multiples of 16"), autocast(te, recipe):
-                    module(inp)
-                return
             with autocast(te, recipe):
                 result = module(inp)
             result.backward(upstream[own])

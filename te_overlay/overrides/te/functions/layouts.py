@@ -66,10 +66,22 @@ def any_data_of(tensor: Stored) -> Tensor:
     return data
 
 
+def ragged_shape(tensor: Stored) -> torch.Size | None:
+    """Of an NVFP4 tensor whose bytes cannot show it. TE's own kernels make no such tensor."""
+    shape = Tensor.size(tensor) if isinstance(tensor, Tensor) else getattr(tensor, "_shape", None)
+    return shape if shape and (shape[-1] % 2 or shape[:-1].numel() % 16) else None
+
+
+def with_shape(tensor: Stored, shape: torch.Size) -> Stored:
+    if kind_of(tensor) == "nvfp4" and not isinstance(tensor, Tensor):
+        tensor._shape = shape
+    return tensor
+
+
 def shape_of(tensor: Stored) -> torch.Size:
     kind, rows = kind_of(tensor), data_of(tensor, False)
-    if isinstance(tensor, Tensor) and kind == "nvfp4":  # Bytes cannot show an odd length.
-        return Tensor.size(tensor)
+    if kind == "nvfp4" and (isinstance(tensor, Tensor) or ragged_shape(tensor)):
+        return ragged_shape(tensor) or Tensor.size(cast(Tensor, tensor))
     shape = any_data_of(tensor).shape
     if kind == "nvfp4":
         shape = torch.Size([*shape[:-1], shape[-1] * 2])
@@ -190,7 +202,7 @@ def new_tensor(
     fields = {name: value for name, value in _described(quantizer, fields).items() if name in known}
     if quantizer.internal:
         fake = {"fake_dtype": dtype} if "fake_dtype" in known else {}
-        return cls(**fields, **fake, quantizer=quantizer)
+        return with_shape(cls(**fields, **fake, quantizer=quantizer), shape)
     device = next(value.device for value in fields.values() if isinstance(value, Tensor))
     return cls(shape=shape, dtype=dtype, device=device, **fields, quantizer=quantizer)
 

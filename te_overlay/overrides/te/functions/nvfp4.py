@@ -87,6 +87,14 @@ def _sources(x: Tensor, quantizer: Quantizer) -> tuple[Tensor | None, Tensor | N
     ) if quantizer.with_rht else x
 
 
+def unrotated(columns: Tensor, quantizer: Quantizer | None) -> Tensor:
+    """The values that column-wise data stands for."""
+    if quantizer is None or not getattr(quantizer, "with_rht", False):
+        return columns
+    is_signed = quantizer.rht_matrix_random_sign_mask_t != 0
+    return rotated(columns, is_signed, back=True).to(columns.dtype)
+
+
 def _spec(quantizer: Quantizer, layout: str) -> Spec:
     height = _BLOCK if quantizer.with_2d_quantization else 1
     rounding = "nearest" if te_release() >= (2, 14) else "nearest_quotient"

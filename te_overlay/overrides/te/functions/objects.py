@@ -63,8 +63,12 @@ class Stored(Protocol):
     _columnwise_data: Tensor | None
     _with_gemm_swizzled_scales: bool
     _is_2D_scaled: bool
+    _quantizer: Quantizer | None
+    _shape: torch.Size  # Ours, on a bare NVFP4 storage.
 
     def size(self) -> torch.Size: ...
+
+    def get_metadata(self) -> dict[str, object]: ...
 
 
 Operand = Tensor | Stored

@@ -53,7 +53,7 @@ def quantize_as(
         return layouts.new_tensor(quantizer, x.shape, dtype, fields)
     write = functools.partial(quantizing.copy_unless, skip=noop)
     layouts.update_tensor(output, quantizer, fields, write)
-    return output
+    return layouts.with_shape(output, x.shape)
 
 
 def _check_output(x: Tensor, quantizer: Quantizer, output: Stored) -> None:
@@ -186,7 +186,9 @@ def values_of(x: Operand, dtype: torch.dtype | None = None) -> Tensor:
         layouts.matrix_of(stored, is_turned).dequantize(dtype),
         matrix_shape(shape),
     )
-    return (values.t() if is_turned else values)[:rows, :length].contiguous().view(shape)
+    if is_turned:
+        values = nvfp4.unrotated(values.t(), stored._quantizer)
+    return values[:rows, :length].contiguous().view(shape)
 
 
 def dequantize(input: Operand, otype: AnyDType) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from te_overlay import emulation, hardware
 from te_overlay.overrides.patching.patch import Function, NotApplicable
-from te_overlay.overrides.te.functions import abilities, experts, gemms, quantization
+from te_overlay.overrides.te.functions import abilities, experts, gemms, layouts, quantization
 from te_overlay.overrides.te.functions.abilities import Cast, Product
 from te_overlay.overrides.te.functions.objects import (
     Operand,
@@ -277,12 +277,7 @@ def wrap_gather(te_gather: Function) -> Function:
     def gather_along_first_dim(inp: Operand, *args: object, **kwargs: object) -> object:
         kind = kind_of(inp)
         if step := _GATHERED_BLOCKS.get(kind):
-            rows, length = _along_k(_summary(inp), False)
-            if (rows % step or length % step) and kind == "nvfp4":
-                raise ValueError(
-                    "to be gathered under NVFP4, each rank's tokens and features must be "
-                    f"multiples of 16, not {rows} and {length}"
-                )
+            rows, length = matrix_shape(layouts.shape_of(layouts.as_stored(inp)))
             if rows % step or length % step:
                 inp = quantization.values_of(inp)  # TE gathers this, and then quantizes.
         return te_gather(inp, *args, **kwargs)

@@ -14,6 +14,7 @@ from te_overlay.overrides.te.functions import (
     norms,
     optimizers,
     quantization,
+    ragged_nvfp4,
     rope,
     routing,
 )
@@ -100,6 +101,7 @@ _THEN_CAST = [
 ]
 
 TE2_ROUTED: list[Patch] = [
+    *ragged_nvfp4.PATCHES,
     Patch(TEX, "quantize", routing.wrap_quantize),
     Patch(TEX, "split_quantize", routing.wrap_split_quantize),
     Patch(TEX, "dequantize", routing.by_tensor(quantization.dequantize)),
