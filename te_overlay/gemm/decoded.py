@@ -19,10 +19,11 @@ def has_tensor_scale(packed: Packed) -> bool:
 def fits(packed: Packed, dtype: torch.dtype) -> bool:
     """Whether a 16-bit type holds it exactly, apart from its scale for the whole tensor."""
     spec = packed.spec
-    if spec.bits > 8:
+    if packed.codes.itemsize > 1:
         return packed.codes.dtype == dtype and not spec.block
-    has_short_scales = spec.scale != "float32" or spec.rounding == "rceil"
-    return not spec.block or (dtype == torch.bfloat16 and has_short_scales)
+    return not spec.block or (
+        dtype == torch.bfloat16 and (spec.scale != "float32" or spec.rounding == "rceil")
+    )
 
 
 def working_dtype(problem: Problem) -> torch.dtype:

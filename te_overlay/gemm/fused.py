@@ -9,13 +9,10 @@ from te_overlay import hardware
 from te_overlay.gemm import decoded
 from te_overlay.gemm.problem import Problem, without_tensor_scale
 from te_overlay.kernels import ops
-from te_overlay.padding.functional import padded
 from te_overlay.tensor import Packed, layouts
-from te_overlay.tensor.packed import dense
 
 # For each matrix. With more, torch's GEMM gains more than decoding costs.
 _MOST_ROWS_ON_CPU, _MOST_ROWS_ON_GPU = 128, 8
-_LEAST_WORK_TO_COPY = 1 << 20  # A smaller product is over before its operand is rearranged.
 _STEP, _LONGEST_BLOCK = 16, 128
 
 
@@ -28,36 +25,36 @@ class FusedDecoding:
     emulates = True
 
     def supports(self, problem: Problem) -> bool:
-        a, b, offsets = problem.a, problem.b, problem.offsets
-        spec, codes = b.spec, b.codes
-        is_readable = spec.bits <= 8 and spec.axis == -1 and spec.block % _STEP == 0
-        if not is_readable or len(a.shape) != 2 or len(b.shape) != (2 if offsets is None else 3):
+        a, b, _, _, _, offsets = problem
+        codes, _, _, spec, shape = b
+        is_readable = codes.itemsize == 1 and spec.axis == -1 and spec.block % _STEP == 0
+        if not is_readable or len(a.shape) != 2 or len(shape) != (2 if offsets is None else 3):
             return False
-        rows, groups = a.shape[0], 1 if offsets is None else b.shape[0]
+        if offsets is not None and codes.stride(-1) != 1:  # A stack is slow to transpose.
+            return False
+        rows, groups = a.shape[0], 1 if offsets is None else shape[0]
         if not codes.is_cpu:
-            is_few = rows <= _MOST_ROWS_ON_GPU * groups
-            return is_few and codes.is_contiguous() and problem.native_gemm() is None
-        is_ready = codes.is_contiguous() and (spec.block or b.shape[-1] % _STEP == 0)
-        if not is_ready and (offsets is not None or rows * codes.numel() < _LEAST_WORK_TO_COPY):
-            return False
-        return rows <= _MOST_ROWS_ON_CPU * groups or (
-            _takes_bfloat16(problem) and decoded.working_dtype(problem) != torch.bfloat16
-        )
+            return rows <= _MOST_ROWS_ON_GPU * groups and problem.native_gemm() is None
+        if rows <= _MOST_ROWS_ON_CPU * groups:
+            return True
+        is_torchs = offsets is None and decoded.working_dtype(problem) == torch.bfloat16
+        return _takes_bfloat16(problem) and not is_torchs
 
     def run(self, problem: Problem) -> Tensor:
-        (a, a_scale), (b, b_scale) = map(without_tensor_scale, problem[:2])
-        if a.spec.bits <= 8 and a.spec.axis == -1 and not a.codes.is_contiguous():
-            a = a._replace(codes=dense(a.codes))
-        rows = decoded.decode(a, torch.bfloat16 if _takes_bfloat16(problem) else torch.float32)
-        codes, scales, _, spec, (*_, length) = _with_tuned_blocks(b) if b.spec.block else b
-        codes, extra = dense(codes), -length % (b.spec.block or _STEP)
-        if extra:
-            rows, codes = padded(rows, extra), codes if spec.block else padded(codes, extra)
-        product = ops.decoding_matmul(
-            rows, codes, scales, spec.element, spec.scale, spec.block or _STEP, spec.layout,
-            spec.height, a_scale, b_scale, problem.bias, problem.offsets,
-        )  # fmt: skip
-        return product if problem.dtype == torch.float32 else product.to(problem.dtype)
+        a, b, dtype, bias, _, offsets = problem
+        fits = _takes_bfloat16(problem)
+        if a.spec.block:
+            a, a_scale = without_tensor_scale(a)
+            a = Packed.unquantized(a.dequantize(torch.bfloat16 if fits else torch.float32))
+        else:
+            a_scale = a.scales
+        operands = (a.codes, a.spec.element, b.codes, b.spec.element, a_scale)
+        if not b.spec.block and offsets is None:
+            return ops.decoding_matmul(*operands, b.scales, bias, dtype, fits)
+        b, b_scale = without_tensor_scale(b)
+        _, scales, _, spec, _ = _with_tuned_blocks(b) if b.spec.block else b
+        blocks = (scales, spec.scale, spec.block or _STEP, spec.layout, spec.height)
+        return ops.decoding_matmul(*operands, b_scale, bias, dtype, fits, *blocks, offsets)
 
 
 def _takes_bfloat16(problem: Problem) -> bool:

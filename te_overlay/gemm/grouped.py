@@ -77,12 +77,15 @@ def grouped_matmul(
         return dispatch.run(problem, BACK_ENDS[-1:], strict)
 
     # torch's kernels trust the offsets, and leave the rows after them unwritten.
-    if offsets.is_cpu and not tracing.is_traced(offsets):
-        _bounds(offsets, a.shape[0])
-    rows, offsets = a.shape[0], offsets.to(a.device, torch.int32).contiguous()
-    sizes = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), rows))
-    torch._assert_async((sizes >= 0).all(), _BAD_OFFSETS)
+    rows, is_known = a.shape[0], offsets.is_cpu and not tracing.is_traced(offsets)
+    uses_every_row = is_known and _bounds(offsets, rows)[-1][1] == rows
+    offsets = offsets.to(a.device, torch.int32).contiguous()
+    if not is_known:
+        sizes = offsets.diff(prepend=offsets.new_zeros(1), append=offsets.new_full((1,), rows))
+        torch._assert_async((sizes >= 0).all(), _BAD_OFFSETS)
     product = dispatch.run(problem._replace(offsets=offsets), BACK_ENDS, strict)
+    if uses_every_row:
+        return product
     is_unused = torch.arange(rows, device=a.device) >= offsets[-1:]
     return product.masked_fill(is_unused.unsqueeze(1), 0)
 

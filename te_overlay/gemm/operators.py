@@ -5,9 +5,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from te_overlay import formats
-from te_overlay.gemm.dispatch import matmul
+from te_overlay.gemm.dispatch import linear, matmul
 from te_overlay.gemm.grouped import grouped_matmul
-from te_overlay.tensor import QuantizedTensor, dequantized, packed_of
+from te_overlay.tensor import QuantizedTensor, dequantized, packed_of, views
 from te_overlay.tensor.operators import implements, on_real_values
 
 aten = torch.ops.aten
@@ -32,6 +32,8 @@ def _product(func: OpOverload, args: tuple, kwargs: dict) -> object:
     if dtype is None or not fits or kwargs or any(x.shape != b.shape[-1:] for x in biases):
         return on_real_values(func, args, kwargs)
     bias = dequantized(biases[0], biases[0].dtype) if biases else None
+    if isinstance(b, QuantizedTensor) and b._steps is views.TURN:
+        return linear(packed_of(a), b._storage.current(), dtype, bias)
     return matmul(packed_of(a), packed_of(b), dtype, bias)
 
 

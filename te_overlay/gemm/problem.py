@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from te_overlay import hardware
-from te_overlay.padding.functional import padded
-from te_overlay.tensor import Packed, views
+from te_overlay.tensor import Packed, Spec, views
 from te_overlay.tensor.packed import dense
 
 
@@ -63,7 +62,7 @@ def along_k(packed: Packed) -> Packed:
     if spec.axis == -1 or spec.height == 1 or spec.bits != 8:
         return packed
     packed, (rows, length) = packed.with_layout("plain"), packed.shape[-2:]
-    codes = padded(dense(packed.codes.narrow(-2, 0, rows)), -length % spec.height)
+    codes = dense(packed.codes.narrow(-2, 0, rows), -length % spec.height)
     spec = packed.spec._replace(block=spec.height, height=spec.block, axis=-1)
     return packed._replace(codes=codes, spec=spec)
 
@@ -75,7 +74,7 @@ def without_tensor_scale(packed: Packed) -> tuple[Packed, Tensor | None]:
         return (packed if scales is None else Packed(codes, None, overall, spec, shape)), scales
     if overall is None:
         return packed, None
-    return Packed(codes, scales, None, spec._replace(overall=""), shape), packed.second_scale()
+    return Packed(codes, scales, None, Spec(*spec[:-1]), shape), packed.second_scale()
 
 
 def finished(

@@ -190,16 +190,16 @@ mx_repack = _returning(
     ),
 )
 
-# input @ codes.mT * multipliers + bias, in float32. With offsets, the rows up to each meet the next
-# matrix of a stack. Without an input, each row of the codes meets itself. With a bfloat16 one, the
-# matrix's values must fit bfloat16 too.
+# input @ codes.mT * multipliers + bias, summed in float32. Zeros complete the input's rows. With
+# offsets, the rows up to each meet the next matrix of a stack. Without an input, each row of the
+# codes meets itself. `fits_bfloat16` is about both operands, apart from their multipliers.
 decoding_matmul = _returning(
     "decoding_matmul",
-    "Tensor? input, Tensor codes, Tensor? scales, str element, str scale='float32', int block=16, "
-    "str layout='plain', int height=1, Tensor? input_multiplier=None, Tensor? multiplier=None, "
-    "Tensor? bias=None, Tensor? offsets=None",
-    lambda input, codes, *_: codes.new_empty(
-        (1 if input is None else input.shape[0], codes.shape[-2]), dtype=torch.float32
+    "Tensor? input, str source, Tensor codes, str element, Tensor? input_multiplier, "
+    "Tensor? multiplier, Tensor? bias, ScalarType dtype, bool fits_bfloat16, Tensor? scales=None, "
+    "str scale='float32', int block=16, str layout='plain', int height=1, Tensor? offsets=None",
+    lambda input, _, codes, *args: codes.new_empty(
+        (1 if input is None else input.shape[0], codes.shape[-2]), dtype=args[4]
     ),
 )
 

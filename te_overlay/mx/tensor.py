@@ -153,7 +153,7 @@ class MXTensor(QuantizedTensor):
         return moved
 
     def class_of_view(self, steps: tuple[views.Step, ...]) -> type[QuantizedTensor]:
-        keeps_blocks = views.follow(steps, self._storage.packed) is not None
+        keeps_blocks = steps is views.TURN or views.follow(steps, self._storage.packed) is not None
         return MXTensor if keeps_blocks else QuantizedTensor
 
     def assign(self, source: Tensor) -> None:

@@ -100,8 +100,9 @@ def _rotation(device: torch.device, dtype: torch.dtype, is_signed: bool) -> Tens
 def rotated(x: Tensor, is_signed: bool = True, back: bool = False) -> Tensor:
     """Mixes each 16 rows, which spreads an outlier over its block. Zeros complete the last 16."""
     x = padded(x, -len(x) % 16, 0)
-    # float16 could overflow, and a CPU is faster in float32.
-    dtype = torch.bfloat16 if x.is_cuda and x.dtype == torch.bfloat16 else torch.float32
+    # float16 could overflow, and other CPUs are faster in float32.
+    is_fast = x.is_cuda or hardware.CPU_HAS_BFLOAT16
+    dtype = torch.bfloat16 if is_fast and x.dtype == torch.bfloat16 else torch.float32
     rotation = (_rotation.__wrapped__ if tracing.is_traced(x) else _rotation)(
         x.device, dtype, is_signed
     )

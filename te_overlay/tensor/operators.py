@@ -75,6 +75,17 @@ def _alias(func: OpOverload, args: tuple, kwargs: dict) -> object:
         return x.viewing(x._storage, x._steps, x, x.dtype)
 
 
+@implements(aten.t.default)
+def _turn(func: OpOverload, args: tuple, kwargs: dict) -> object:
+    (x,) = args
+    is_back = x._steps is views.TURN
+    is_usual = x.ndim == 2 and x.is_inference() == torch.is_inference_mode_enabled()
+    if not is_usual or (x._steps and not is_back):
+        return _view(func, args, kwargs)
+    steps = () if is_back else views.TURN
+    return x.class_of_view(steps).viewing(x._storage, steps, x, x.dtype, is_turned=True)
+
+
 @implements(aten._unsafe_view.default)
 def _view(func: OpOverload, args: tuple, kwargs: dict) -> object:
     x, arguments = args[0], args[1:]
@@ -174,7 +185,9 @@ def _norm(func: OpOverload, args: tuple, kwargs: dict) -> object:
     codes, scales = (
         part.reshape(-1, part.shape[-1]) for part in (packed.codes, packed.block_scales)
     )
-    squares = ops.decoding_matmul(None, codes, scales, "e4m3", "e8m0", 32)
+    squares = ops.decoding_matmul(
+        None, "", codes, "e4m3", None, None, None, torch.float32, False, scales, "e8m0", 32
+    )
     norm, multiplier = squares.sum().sqrt(), packed.second_scale()
     return (norm if multiplier is None else norm * multiplier.abs()).to(args[0].dtype)
 
@@ -310,6 +323,10 @@ def _rescale(func: OpOverload, args: tuple, kwargs: dict) -> object:
 
 def on_real_values(func: OpOverload, args: tuple, kwargs: dict) -> object:
     """Runs an operator on decoded tensors, and stores those that it has written."""
+    if not (kwargs or _written_places(func) or any(isinstance(x, list | tuple) for x in args)):
+        return func(
+            *[x.real_values(x.dtype) if isinstance(x, QuantizedTensor) else x for x in args]
+        )
     targets = _written(func, args, kwargs)
     opened = {id(x): x.writable() for x in targets if isinstance(x, QuantizedTensor)}
     # A write happens in float32, which holds more than the dtype that a tensor shows.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_overlay import formats
-from te_overlay.kernels import casts, ops
+from te_overlay.kernels import ops
 from te_overlay.tensor import layouts
 from te_overlay.tensor.spec import Spec, ceil_div
 
@@ -112,15 +112,15 @@ class Packed(NamedTuple):
         spec, scales = self.spec, self.block_scales
         if axis == spec.axis:
             return self
-        shape = list(self.shape)
+        shape, is_swap = list(self.shape), axis + spec.axis == -3  # A transpose is quicker.
         shape.insert(len(shape) + axis, shape.pop(spec.axis))
         if spec.layout == "plain":
-            scales = scales.movedim(spec.axis, axis)
+            scales = scales.mT if is_swap else scales.movedim(spec.axis, axis)
         elif -1 in (axis, spec.axis):
             rows, columns = scales.shape
             scales = scales.reshape(columns, rows)
-        codes, spec = self.codes.movedim(spec.axis, axis), spec._replace(axis=axis)
-        return Packed(codes, scales, self.overall, spec, shape)
+        codes = self.codes.mT if is_swap else self.codes.movedim(spec.axis, axis)
+        return Packed(codes, scales, self.overall, spec.along(axis), shape)
 
     def with_layout(self, layout: str) -> "Packed":
         """The same codes, with their scales in `layout`."""
@@ -174,8 +174,15 @@ def span_of(spec: Spec) -> float:
     return formats.BY_NAME[spec.element].max * formats.SCALES[spec.scale].max
 
 
-def dense(part: Tensor) -> Tensor:
-    """`part.contiguous()`, through our own transpose where that is what it takes."""
-    if part.is_contiguous():
+def dense(part: Tensor, extra: int = 0) -> Tensor:
+    """`part.contiguous()`, with zeros after each row. torch is slow to transpose bytes."""
+    if not extra and part.is_contiguous():
         return part
-    return casts.transpose(part.t()) if part.ndim == 2 and part.itemsize == 1 else part.contiguous()
+    if part.ndim != 2 or part.itemsize != 1:
+        return (torch.nn.functional.pad(part, (0, extra)) if extra else part).contiguous()
+    rows, length = part.shape
+    result = part.new_empty(rows, length + extra)
+    ops.copy_bytes(part, result.narrow(1, 0, length) if extra else result, None)
+    if extra:
+        result.narrow(1, length, extra).zero_()
+    return result

@@ -88,7 +88,7 @@ def _quantize(source: Packed, spec: Spec, options: Options, both: bool) -> Seque
     if not both:
         return (first,)
     overall = overall if overall is None else overall.clone()
-    return first, Packed(parts[2], parts[3], overall, spec._replace(axis=-2), shape)
+    return first, Packed(parts[2], parts[3], overall, spec.along(-2), shape)
 
 
 def _describe(

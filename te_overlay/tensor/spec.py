@@ -43,6 +43,9 @@ class Spec(NamedTuple):
         """Tensor cores read a scale for each row, so the swizzled layouts repeat a block's."""
         return self.height if self.layout == "plain" else 1
 
+    def along(self, axis: int) -> "Spec":
+        return Spec(*self[:5], axis, *self[6:])
+
     def codes_in(self, length: int) -> int:
         """The packed size of a row, padded to whole blocks. Six-bit codes come in fours."""
         count, bits = ceil_div(length, self.block) * self.block, min(self.bits, 8)

@@ -110,11 +110,17 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def viewing(
-        cls, storage: Storage, steps: tuple[Step, ...], like: Tensor, dtype: torch.dtype
+        cls,
+        storage: Storage,
+        steps: tuple[Step, ...],
+        like: Tensor,
+        dtype: torch.dtype,
+        is_turned: bool = False,
     ) -> "Self":
         """A view that has the shape and strides of `like`. torch.compile takes no offset."""
+        order = -1 if is_turned else 1
         self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=dtype,
+            cls, like.shape[::order], like.stride()[::order], dtype=dtype,
             device=storage.packed.device, storage_size=0,
         )  # fmt: skip
         torch._C._set_throw_on_mutable_data_ptr(self)
@@ -192,6 +198,8 @@ class QuantizedTensor(Tensor):
 
     def real_values(self, dtype: torch.dtype, zero_is_zero: bool = False) -> Tensor:
         """A plain copy, which autograd does not follow."""
+        if self._steps is views.TURN:
+            return self._storage.current().dequantize(dtype, zero_is_zero).t()
         packed = self.whole_blocks()
         if packed is None:
             return views.replay(self._steps, self._storage.decoded(dtype))

@@ -22,6 +22,10 @@ class Step(NamedTuple):
     arguments: tuple[object, ...]
 
 
+# From a matrix to its transpose, as F.linear takes it in every call.
+TURN = (Step(aten.permute.default, ([1, 0],)),)
+
+
 def replay(steps: Sequence[Step], whole: Tensor) -> Tensor:
     for operator, arguments in steps:
         whole = operator(whole, *arguments)
@@ -44,6 +48,8 @@ def follow(steps: Sequence[Step], whole: Packed) -> Packed | None:
 def transposed(packed: Packed) -> Packed:
     """With the last two axes swapped."""
     rank = len(packed.shape)
+    if packed.spec.block and packed.spec.axis >= -2:
+        return packed.moved_axis(packed.spec.height_axis)
     if packed.spec.block:
         return _permute(packed, [*range(rank - 2), rank - 1, rank - 2]) or packed
     codes = packed.codes.mT

@@ -76,6 +76,15 @@ def test_transposed_operands_with_scales_whose_product_is_below_float32(device, 
     assert_is_product(mx.matmul(x.t(), weight), x.float().t(), weight.float().t())
 
 
+@pytest.mark.parametrize("rows", [2, 37])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_narrow_result_is_rounded_once(device, rows, dtype):
+    x, weight = (torch.randint(-8, 9, (n, 300), device=device).float() for n in (rows, 53))
+    weight, bias = mx.quantize(weight, "e4m3"), torch.rand(53, device=device).bfloat16().float()
+    expected = (x.double() @ weight.dequantize().double().t() + bias).float().to(dtype)
+    assert torch.equal(mx.matmul(x, weight.t(), dtype, bias=bias), expected)
+
+
 def test_rows_with_many_blocks(device):
     x, weight = torch.randn(2, 9000, device=device), torch.randn(5, 9000, device=device)
     weight = mx.quantize(weight * torch.logspace(-2, 2, 9000, device=device), "nvfp4")

@@ -73,6 +73,15 @@ def test_every_code_under_every_scale(device, element, scale, block):
     )
 
 
+@pytest.mark.parametrize("block", [3, 24, 700, 2500])
+@pytest.mark.parametrize("element", ["e4m3", "e3m2", "e2m1"])
+def test_long_rows_and_columns_in_unusual_blocks(device, element, block):
+    x = varied((37, 5211))
+    assert_is_quantized(mx.quantize(x.to(device), element, block=block, layout="nvidia"), x)
+    x = x.t().contiguous()
+    assert_is_quantized(mx.quantize(x.to(device), element, block=block, axis=0), x)
+
+
 def test_published_bytes(device):
     def packed(element, values):
         return mx.quantize(torch.tensor(values, device=device), element, block=4).codes.tolist()

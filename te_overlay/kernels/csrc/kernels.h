@@ -68,9 +68,11 @@ struct Matmul {
   int64_t rows = 0, length = 0, columns = 0, groups = 1;
   const void* input = nullptr;  // Without one, each row of FP8 codes meets itself.
   bool is_bfloat16 = false;     // Both the input and the matrix's values. Otherwise float32.
+  int64_t input_length = 0;     // Zeros complete its rows to `length`.
   const int32_t* offsets = nullptr;
   const float *multipliers[2] = {}, *bias = nullptr;
-  float* output = nullptr;
+  Format target = Format::kFloat32;
+  void* output = nullptr;
 
   struct Range {
     int64_t first, last;
@@ -87,11 +89,20 @@ struct Matmul {
     return sum + added;
   }
   HOST_DEVICE void store(int64_t row, int64_t column, float sum) const {
-    output[row * columns + column] = finished(sum, bias ? bias[column] : 0.0f);
+    const float value = finished(sum, bias ? bias[column] : 0.0f);
+    with_wide_format(target, [&](auto wide) {
+      constexpr Format kTarget = decltype(wide)::value;
+      static_cast<Storage<kTarget>*>(output)[row * columns + column] = encode<kTarget>(value);
+    });
   }
 };
 void run(const Matmul&, Stream);
-bool multiplies_bfloat16();  // If not, `is_bfloat16` must be false.
+
+// Which inputs a back end takes, besides float32 rows of the full length.
+struct MatmulInputs {
+  bool bfloat16, short_rows;
+};
+MatmulInputs matmul_inputs();
 
 // After AdamScalesTask has run for each of its tensors.
 void run(const Adam&, Stream);

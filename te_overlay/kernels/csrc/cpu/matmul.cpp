@@ -34,14 +34,15 @@ class Scratch {
 template <class To, class From>
 void arrange_from(const Matmul& job, const From* from, To* to) {
   const auto widened = [](From bits) { return To(bits) << 8 * (sizeof(To) - sizeof(From)); };
+  const int64_t length = job.input_length, padded = stepped_length(job);
   if (job.format.element != Format::kE2M1) {
-    for (int64_t i = 0; i < job.length; ++i) to[i] = widened(from[i]);
-    return std::fill(to + job.length, to + stepped_length(job), 0);
+    for (int64_t i = 0; i < length; ++i) to[i] = widened(from[i]);
+    return std::fill(to + length, to + padded, 0);
   }
   constexpr int kStep = NibbleDecoder::kStep;
-  for (int64_t at = 0; at < job.length; at += kStep) {
+  for (int64_t at = 0; at < padded; at += kStep) {
     From step[kStep] = {};
-    memcpy(step, from + at, at_most(job.length - at, kStep) * sizeof(From));
+    if (at < length) memcpy(step, from + at, at_most(length - at, kStep) * sizeof(From));
     _Pragma("GCC unroll 128") for (int i = 0; i < kStep; ++i) {
       to[at + i] = widened(step[NibbleDecoder::element_at(i)]);
     }
@@ -52,9 +53,9 @@ template <class To>
 void arrange(const Matmul& job, int64_t row, To* to) {
   if constexpr (sizeof(To) == 4) {
     const auto* values = static_cast<const uint32_t*>(job.input);
-    if (!job.is_bfloat16) return arrange_from(job, values + row * job.length, to);
+    if (!job.is_bfloat16) return arrange_from(job, values + row * job.input_length, to);
   }
-  arrange_from(job, static_cast<const uint16_t*>(job.input) + row * job.length, to);
+  arrange_from(job, static_cast<const uint16_t*>(job.input) + row * job.input_length, to);
 }
 
 // A few rows
@@ -215,13 +216,15 @@ class Product {
     });
     const int64_t across = ceil_div(job_.columns, kPanel);
     const int64_t cost = kPanel * length_ * ceil_div(at_most(rows_, kChunk), kLanes);
-    parallel_for(ceil_div(rows_, kChunk) * across, cost, [&](int64_t begin, int64_t end) {
+    const int64_t bands = ceil_div(rows_, kBand), chunks = ceil_div(rows_, kChunk);
+    parallel_for(chunks * across, cost, [&](int64_t begin, int64_t end) {
       MatrixRows matrix(job_);
       const Scratch<Element> panel((rows_ > kBand ? kPanel : strip_for(1)) * stride_);
       for (int64_t i = begin; i < end; ++i) {
-        const int64_t top = i / across * kChunk, left = i % across * kPanel;
-        for (int64_t row = top; row < at_most(top + kChunk, rows_); row += kBand) {
-          multiply_band(row, left, panel, row == top ? &matrix : nullptr);
+        const int64_t chunk = i / across, first = chunk * bands / chunks;
+        for (int64_t band = first; band < (chunk + 1) * bands / chunks; ++band) {
+          multiply_band(band * kBand, i % across * kPanel, panel,
+                        band == first ? &matrix : nullptr);
         }
       }
     });
@@ -292,9 +295,13 @@ class Product {
         UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = as_int(sums[c + i][v]);
         transpose<kLanes, 4>(square);
         const Floats bias = job_.bias ? load<Floats>(job_.bias + left + c) : Floats{};
-        float* to = job_.output + row * job_.columns + left + c;
-        for (int r = 0; r < rows; ++r)
-          store(to + r * job_.columns, job_.finished(as_float(square[r]), bias));
+        with_wide_format(job_.target, [&](auto target) {
+          auto* to = static_cast<Storage<target>*>(job_.output) + row * job_.columns + left + c;
+          for (int r = 0; r < rows; ++r, to += job_.columns) {
+            const Ints codes = encode<target>(job_.finished(as_float(square[r]), bias));
+            store_low_bytes<sizeof *to>(reinterpret_cast<uint8_t*>(to), codes);
+          }
+        });
       }
       for (; c < columns; ++c) {
         for (int r = 0; r < rows; ++r) job_.store(row + r, left + c, sums[c][v][r]);
@@ -309,7 +316,7 @@ class Product {
 
 }  // namespace
 
-bool multiplies_bfloat16() { return sizeof(BFloat16Lanes::Element) == 2; }
+MatmulInputs matmul_inputs() { return {sizeof(BFloat16Lanes::Element) == 2, true}; }
 
 void run(const Matmul& job, Stream) {
   // Groups differ in size, so each is shared out by itself.

@@ -1,4 +1,6 @@
 // MX blocks of a shape that has no tuned kernel. Each element gets a copy of its block's factor.
+#include <algorithm>
+#include <array>
 #include <vector>
 
 #include "../kernels.h"
@@ -26,6 +28,47 @@ void spread(float* each, const float* of_blocks, int64_t first, int count, int64
     for (int i = from; i < to; i += kLanes) store(each + i, splat<Floats>(of_blocks[index]));
   });
 }
+
+// For an input whose rows run across memory: a band of neighbouring rows, read together.
+class Band {
+ public:
+  // The real values of `width` elements from `left` on.
+  const float* row(const Stack& input, int64_t batch, int64_t row, int64_t left, int64_t width) {
+    const int64_t stride = round_up(width, kLanes) + kLanes, top = row / kGroup * kGroup;
+    if (const std::array wanted{batch, top, left}; wanted != place_) {
+      place_ = wanted;
+      values_.resize(kGroup * stride);
+      with_tensor_format(input.format, [&](auto source) {
+        fill<decltype(source)::value>(input.t(), width, stride);
+      });
+    }
+    return &values_[(row - top) * stride];
+  }
+
+ private:
+  template <Format Source>
+  void fill(const Stack& lines, int64_t width, int64_t stride) {
+    const auto [batch, top, left] = place_;
+    float read[kLanes][kGroup] = {};
+    for (int64_t at = 0; at < width; at += kLanes) {
+      for (int i = 0; i < at_most(width - at, kLanes); ++i) {
+        prefetch(lines.at<Storage<Source>>(batch, left + at + i + 2 * kLanes, top), 1);
+        widen_run<Source>(read[i], lines, batch, left + at + i, top,
+                          at_most(lines.columns - top, kGroup));
+      }
+      for (int first = 0; first < kGroup; first += kLanes) {
+        Ints square[kLanes];
+        UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load<Ints>(read[i] + first);
+        transpose<kLanes, 4>(square);
+        UNROLLED for (int i = 0; i < kLanes; ++i)
+            store(&values_[(first + i) * stride + at], square[i]);
+      }
+    }
+  }
+
+  std::array<int64_t, 3> place_{-1};
+  std::vector<float> values_;
+};
 
 // A piece is one block high, and as many blocks wide as make whole bytes and about one run.
 class Quantizer {
@@ -55,7 +98,7 @@ class Quantizer {
 
     std::fill(scales_.begin(), scales_.end(), 0);
     for_each_run([&](int64_t row, int64_t at, int count) {
-      widen(batch, row, left + at, count);
+      widen(batch, row, left, at, count);
       measure(at, count);
     });
     for (int64_t i = 0; i < blocks; i += kLanes) {
@@ -71,7 +114,7 @@ class Quantizer {
     }
     const bool is_one_run = bottom - top == 1 && blocks * block <= kRun;
     for_each_run([&](int64_t row, int64_t at, int count) {
-      if (!is_one_run) widen(batch, row, left + at, count);
+      if (!is_one_run) widen(batch, row, left, at, count);
       spread(each_, factors_.data(), at, count, block);
       encode(first_row + row, left + at, count);
     });
@@ -79,11 +122,17 @@ class Quantizer {
 
  private:
   // With zeros after the end of the row.
-  void widen(int64_t batch, int64_t row, int64_t left, int count) {
-    const int real = at_least(at_most(job_.input.columns - left, count), 0);
-    with_tensor_format(job_.input.format, [&](auto source) {
-      widen_run<decltype(source)::value>(values_, job_.input, batch, row, left, real);
-    });
+  void widen(int64_t batch, int64_t row, int64_t left, int64_t at, int count) {
+    const Stack& input = job_.input;
+    const int real = at_least(at_most(input.columns - left - at, count), 0);
+    if (real > 0 && input.rows >= kLanes && input.matrix.runs_down()) {
+      const int64_t width = at_most(input.columns - left, blocks_across(job_) * job_.format.block);
+      std::copy_n(band_.row(input, batch, row, left, width) + at, real, values_);
+    } else {
+      with_tensor_format(input.format, [&](auto source) {
+        widen_run<decltype(source)::value>(values_, input, batch, row, left + at, real);
+      });
+    }
     std::fill(values_ + real, values_ + count + kGroup, 0.0f);
   }
 
@@ -126,6 +175,7 @@ class Quantizer {
   const ScaleRule rule_;
   std::vector<int32_t> scales_;
   std::vector<float> factors_;
+  Band band_;
   float values_[kRun + kGroup], each_[kRun + kGroup];
 };
 
@@ -174,8 +224,11 @@ void run_any_block(const Quantize& job, Stream) {
   parallel_for(job.input.batches * down * across, cost, [&](int64_t begin, int64_t end) {
     Quantizer quantizer(job);
     for (int64_t piece = begin; piece < end; ++piece) {
-      quantizer.quantize(piece / across / down, piece / across % down * height,
-                         piece % across * width);
+      // Successive pieces are neighbours in memory.
+      const int64_t within = piece % (down * across), by_columns = job.input.matrix.runs_down();
+      quantizer.quantize(piece / across / down,
+                         (by_columns ? within % down : within / across) * height,
+                         (by_columns ? within / down : within % across) * width);
     }
   });
 }

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows(const __grid_constant__ 
 
 }  // namespace
 
-bool multiplies_bfloat16() { return false; }
+MatmulInputs matmul_inputs() { return {false, false}; }
 
 void run(const Matmul& job, Stream stream) {
   with_element_format(job.format.element, [&](auto element) {

@@ -114,7 +114,8 @@ def matrix_of(tensor: Stored, columnwise: bool) -> Packed:
         scales = scales.t()
     if spec.layout == "plain":
         scales = scales[: ceil_div(rows, spec.height), : ceil_div(length, spec.block)]
-    codes = padded(codes, spec.codes_in(length) - codes.shape[1])
+    if extra := spec.codes_in(length) - codes.shape[1]:
+        codes = dense(codes, extra)
     blocks = Packed(codes, scales, None, spec, (rows, length))
     amax = getattr(tensor, f"_amax_{direction}", None)
     return blocks if amax is None else _with_amax(blocks, amax, nvfp4_span(tensor))
