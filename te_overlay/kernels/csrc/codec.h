@@ -143,12 +143,12 @@ template <Format Source, class Word>
 HOST_DEVICE Word embed_in_half(Word code) {
   constexpr Minifloat format = minifloat(Source);
   constexpr uint16_t kSign = format.sign();
+  if constexpr (Source == Format::kE4M3) {
+    const Word half = (code + (code & kSign)) << 7;
+    return half | ((half + 0x80) & 0x4000);  // Only NaN carries into the exponent's fifth bit.
+  }
   const Word magnitude = code & (kSign - 1);
-  const Word half = magnitude << (10 - format.mantissa_bits) | (code & kSign)
-                                                                   << (16 - format.bits());
-  if constexpr (Source == Format::kE4M3)
-    return magnitude == 0x7F ? splat<Word>(uint16_t{0x7FFF}) : half;
-  return half;
+  return magnitude << (10 - format.mantissa_bits) | (code & kSign) << (16 - format.bits());
 }
 
 template <Format Source>

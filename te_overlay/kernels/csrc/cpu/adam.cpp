@@ -78,6 +78,9 @@ class Part {
     }
   }
 
+  // The next batch's share of what lies at `at` in this one.
+  void prefetch_next(int at) const { __builtin_prefetch(real_ + kBatch + at); }
+
   void write_back() const {
     if (values != real_) memcpy(real_, padded_, count_ * sizeof(T));
   }
@@ -127,6 +130,12 @@ __attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamS
   for (int i = 0; i < kLanes; ++i) noise[i] = first_noise(0, i);
   noise += first_noise(tensor.seed, block * kAdamBlock);
   for (int i = 0; i < blocks * kParts; ++i, noise += kLanes * kNoiseStep) {
+    // Only the first loop reads memory, which would otherwise idle from here on.
+    if (i % kParts == 0) {
+      const int at = i * kLanes;
+      weight.prefetch_next(at), momentum.prefetch_next(at);
+      variance.prefetch_next(at), gradient.prefetch_next(at);
+    }
     w[i] = updated_weight(w[i], m[i] / below[i], noise, s, k);
     if constexpr (M != Moments::kFloat32) {
       v[i] = low_bit_variance<V>(v[i] * variance.factors[i / kParts], noise);
