@@ -12,19 +12,29 @@ _counts_as_support = os.environ.get("TE_OVERLAY_COUNTS_AS_SUPPORT", "0") not in 
 
 
 class EmulationError(RuntimeError):
-    """A call would have been emulated, and that was forbidden."""
+    """A call cannot run natively, and `allow_emulation(False)` or `strict=True` forbids emulating
+    it.
+    """
 
 
 def allow_emulation(allowed: bool) -> None:
-    """With False, a call that cannot run natively raises. TE_OVERLAY_STRICT=1 starts that way."""
+    """Sets whether calls that the hardware or TE cannot run are emulated.
+
+    Args:
+        allowed: With False, each such call raises `EmulationError`. `TE_OVERLAY_STRICT=1` starts
+            that way.
+    """
     global _is_allowed
     _is_allowed = allowed
 
 
 def count_emulation_as_support(counts: bool) -> None:
-    """With True, TE's `is_mxfp8_available()` and its like say yes to every recipe that we emulate.
+    """Sets whether TE's `is_mxfp8_available()` and its like count emulated recipes.
 
-    TE's default recipe does not change. TE_OVERLAY_COUNTS_AS_SUPPORT=1 starts that way.
+    TE's default recipe does not change.
+
+    Args:
+        counts: With True, they answer yes. `TE_OVERLAY_COUNTS_AS_SUPPORT=1` starts that way.
     """
     global _counts_as_support
     _counts_as_support = counts

@@ -21,7 +21,17 @@ Saved = torch.Tensor | ScalingTensor | ScalingMeta
 def save_file(
     tensors: Mapping[str, Saved], path: Path, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """An MXTensor `w` becomes `w.codes` and `w.scales`, and its format goes in the metadata."""
+    """Writes a safetensors file. An MXTensor `w` becomes `w.codes` and `w.scales`.
+
+    Args:
+        tensors: Tensors, MXTensors, ScalingTensors and ScalingMetas, by name.
+        path: The file to write.
+        metadata: Text to keep in the header, beside the description of each format.
+
+    Raises:
+        TypeError: A value is none of these.
+        ValueError: Two tensors would be saved under one name.
+    """
     import safetensors.torch
 
     flat: dict[str, torch.Tensor] = {}
@@ -61,7 +71,18 @@ def _unshared(flat: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def load_file(path: Path, device: str | int | torch.device = "cpu") -> dict[str, Saved]:
-    """What `save_file` was given. Any other safetensors file gives its plain tensors."""
+    """Reads a safetensors file.
+
+    Args:
+        path: The file to read.
+        device: Where the tensors go.
+
+    Returns:
+        What `save_file` was given. A file from anywhere else gives its plain tensors.
+
+    Raises:
+        ValueError: The file is damaged, or a later release saved it.
+    """
     import safetensors
 
     with safetensors.safe_open(path, "pt", device=str(torch.device(device))) as file:

@@ -1,5 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import importlib
+import inspect
 import re
 
 import pytest
@@ -27,3 +29,25 @@ def test_links_and_examples_exist(page):
     links = [page.parent / link for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     scripts = [ROOT / path for path in re.findall(r"examples/\w+\.py", text)]
     assert [path for path in links + scripts if not path.exists()] == []
+
+
+@pytest.fixture(scope="module")
+def api():
+    pytest.importorskip("docstring_parser")
+    return importlib.import_module("docs.write_api")
+
+
+def test_the_api_reference_is_current(api):
+    assert api.PAGE.read_text() == api.page(), "run python docs/write_api.py"
+
+
+def test_every_exported_name_gives_its_arguments_and_result(api):
+    for name, value in (each for module in api.MODULES for each in api.exported(module)):
+        if not callable(value):
+            continue
+        doc = api.parsed(value)
+        described = {each.arg_name.strip("*") for each in doc.params if each.args[0] == "param"}
+        assert doc.short_description, name
+        assert described == {each.name for each in api.parameters_of(value) or ()}, name
+        if not inspect.isclass(value):
+            assert bool(doc.returns) == (value.__annotations__["return"] is not None), name

@@ -50,15 +50,29 @@ def _checked_block(block: Block, square: bool) -> Block:
 
 @dataclasses.dataclass(frozen=True)
 class BlockFormat:
-    """The options of `quantize` that decide what the bytes mean."""
+    """The options that decide what an MX tensor's bytes mean. It serves wherever `element` is
+    taken.
+
+    Args:
+        element: "e4m3", "e5m2", "e2m3", "e3m2" or "e2m1", or torch's dtype for one.
+        block: A length, or a pair for the last two axes.
+        scale: "e8m0", "e4m3", "e5m3" or "float32".
+        rounding: How a one-byte scale is rounded: "rceil", "floor" or "nearest".
+        two_level: Adds a float32 scale for the whole tensor.
+        square: Makes `block=n` mean `(n, n)`.
+        power_of_two: Rounds float32 scales up to powers of two.
+
+    Raises:
+        ValueError: An option is unknown, or does not go with the others.
+    """
 
     element: str
-    block: Block = 32  # a length, or rows and columns
+    block: Block = 32
     scale: str = "e8m0"
-    rounding: str = "rceil"  # of a one-byte scale
-    two_level: bool = False  # adds one float32 scale for the whole tensor
-    square: bool = False  # makes block=n mean (n, n)
-    power_of_two: bool = False  # rounds float32 scales up to one
+    rounding: str = "rceil"
+    two_level: bool = False
+    square: bool = False
+    power_of_two: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "element", element_name(self.element))
@@ -149,13 +163,29 @@ def resolve(element: Element, options: Options | None = None) -> BlockFormat:
 
 
 def is_mx(element: object, block: int = 32) -> bool:
-    """Whether `element` is one of the five MX types, and comes in blocks."""
+    """Tells MX types from others.
+
+    Args:
+        element: A name or a dtype.
+        block: Its block size. 0 stands for one scale a tensor.
+
+    Returns:
+        Whether it is one of the five MX element types, and comes in blocks.
+    """
     name = _name(element)
     return isinstance(name, str) and name in ELEMENTS and block > 0
 
 
 def is_mx_matmul(a: object, b: object) -> bool:
-    """Whether either operand is MX. Each is a tensor of any kind, or a pair (element, block)."""
+    """Tells MX products from others.
+
+    Args:
+        a: A tensor of any kind, or a pair `(element, block)`.
+        b: The same.
+
+    Returns:
+        Whether either operand is MX.
+    """
     return any(
         is_mx(*x) if isinstance(x, tuple) else isinstance(getattr(x, "format", x), BlockFormat)
         for x in (a, b)

@@ -24,10 +24,25 @@ def matmul(
     strict: bool = False,
     fast_accumulation: bool = False,
 ) -> Tensor:
-    """[..., M, K] @ [..., K, N] + bias, for MXTensors, ScalingTensors and plain tensors.
+    """Multiplies MXTensors, ScalingTensors and plain tensors, and sums in float32.
 
-    Blocks must run along K. `strict` raises where there is no native GEMM. `fast_accumulation`
-    lets a per-tensor FP8 GEMM add with less than float32's precision.
+    Gradients pass straight through quantization.
+
+    Args:
+        a: Of shape `[..., M, K]`.
+        b: Of shape `[..., K, N]`. The batches broadcast.
+        out_dtype: float32, float16 or bfloat16.
+        bias: Of shape `[N]`.
+        strict: Forbids emulation for this call.
+        fast_accumulation: Lets a per-tensor FP8 GEMM add with less than float32's precision.
+
+    Returns:
+        `a @ b + bias`, as a plain tensor.
+
+    Raises:
+        ValueError: The shapes or devices disagree, or an operand's blocks do not run along K.
+        TypeError: An operand or `out_dtype` is of another type.
+        EmulationError: The device has no GEMM for the operands, and emulation is off.
     """
     formats.of_dtype(out_dtype)
     return _matmul(as_tensor(a), as_tensor(b), out_dtype, bias, strict, fast_accumulation)
@@ -41,9 +56,23 @@ def grouped_matmul(
     *,
     strict: bool = False,
 ) -> Tensor:
-    """[M, K] by [G, K, N]: the rows of `a` from offsets[g - 1] up to offsets[g] meet b[g].
+    """Multiplies each expert's rows by its own matrix.
 
-    Groups may be of any size, or empty. Rows after the last offset give zeros.
+    Args:
+        a: Of shape `[M, K]`.
+        b: Of shape `[G, K, N]`.
+        offsets: Where each of the G groups of rows ends. Groups may be empty.
+        out_dtype: float32, float16 or bfloat16.
+        strict: Forbids emulation for this call.
+
+    Returns:
+        A plain tensor of shape `[M, N]`. Rows after the last offset are zero.
+
+    Raises:
+        ValueError: The shapes or devices disagree, or an operand's blocks do not run along K. Or
+            the offsets do not rise from 0 to at most M. Those on a GPU are checked there, by an
+            assertion.
+        EmulationError: The device has no GEMM for the operands, and emulation is off.
     """
     formats.of_dtype(out_dtype)
     if not isinstance(offsets, Tensor):
@@ -52,7 +81,21 @@ def grouped_matmul(
 
 
 def matmul_route(a: AnyTensor, b: AnyTensor, out_dtype: torch.dtype = torch.float32) -> gemm.Route:
-    """What `matmul` would do with these operands."""
+    """Says what `matmul` would do.
+
+    Args:
+        a: Of shape `[..., M, K]`.
+        b: Of shape `[..., K, N]`.
+        out_dtype: float32, float16 or bfloat16.
+
+    Returns:
+        A record. If it is `native`, `gemm` is the device's GEMM and `pad` what is added to M, K and
+        N. Otherwise `reason` says why not, and `dtype` is what torch's GEMM would get the operands
+        in.
+
+    Raises:
+        ValueError: The shapes or devices disagree, or an operand's blocks do not run along K.
+    """
     return gemm.route_of(*_operands(as_tensor(a), as_tensor(b)), out_dtype)
 
 
@@ -65,9 +108,23 @@ def check_matmul(
     block: Block | None = None,
     scale: str | None = None,
 ) -> support.Support:
-    """For [..., M, K] @ [..., K, N]. `element` is one type, or a pair; block=0 means per tensor.
+    """Says whether a device would multiply two shapes natively, without any tensors.
 
-    `target` is a device, by default the current one, or a name such as "hopper" or "gfx950".
+    Args:
+        a_shape: `[..., M, K]`.
+        b_shape: `[..., K, N]`.
+        element: The type of both operands, or a pair of types.
+        target: A device, by default the current one, or "cpu", "ampere", "ada", "hopper",
+            "blackwell" or "gfx950".
+        block: As in `quantize`. 0 stands for one scale a tensor.
+        scale: As in `quantize`.
+
+    Returns:
+        A record that is true if it is `supported`. `reasons` lists all that stands in the way, and
+        `pad` is what to add to M, K and N.
+
+    Raises:
+        ValueError: The target or a type is unknown.
     """
 
     def operand(element: Element) -> hardware.Operand:

@@ -34,11 +34,33 @@ def quantize(
     stochastic: bool = False,
     generator: torch.Generator | None = None,
 ) -> MXTensor:
-    """`x` in blocks along `axis`. By default block=32, scale="e8m0" and rounding="rceil".
+    """Quantizes a tensor in blocks. Gradients pass straight through.
 
-    `element` may also be "nvfp4" or a BlockFormat, which set other defaults. `block` may be a pair
-    for the last two axes. `stochastic` rounds the elements at random, drawing from `generator` or
-    from torch's own. Gradients pass straight through.
+    Options that are None come from `element`. For a plain name, they are `block=32`, `scale="e8m0"`
+    and `rounding="rceil"`.
+
+    Args:
+        x: float32, float16 or bfloat16, or a ScalingTensor or MXTensor, of any shape and strides.
+        element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4", or a BlockFormat.
+        block: A length, or a pair for the last two axes.
+        scale: "e8m0", "e4m3", "e5m3" or "float32".
+        rounding: How a one-byte scale is rounded: "rceil", "floor" or "nearest".
+        two_level: Adds a float32 scale for the whole tensor.
+        square: Makes `block=n` mean `(n, n)`.
+        power_of_two: Rounds float32 scales up to powers of two.
+        axis: The axis that blocks run along, by default the last.
+        layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+        stochastic: Rounds the elements at random.
+        generator: The source of that noise, by default torch's own.
+
+    Returns:
+        An MXTensor of the same shape and dtype.
+
+    Raises:
+        ValueError: An option is unknown or does not go with the others, or a block's side exceeds
+            both 65536 and its axis.
+        TypeError: `x` is of another type.
+        IndexError: `x` has no such axis.
     """
     x = x if isinstance(x, Tensor) else as_tensor(x)
     if block is scale is rounding is two_level is square is power_of_two is None:
@@ -61,7 +83,25 @@ def quantize_both(
     generator: torch.Generator | None = None,
     **options: "Unpack[Options]",
 ) -> tuple[MXTensor, MXTensor]:
-    """`quantize` along the last axis and along the one before it, from one read of `x`."""
+    """Quantizes along the last axis and along the one before it, from one read of the input.
+
+    Args:
+        x: float32, float16 or bfloat16, or a ScalingTensor or MXTensor, of any shape and strides.
+        element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4", or a BlockFormat.
+        layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+        stochastic: Rounds the elements at random.
+        generator: The source of that noise, by default torch's own.
+        **options: `block`, `scale`, `rounding`, `two_level`, `square` and `power_of_two`, as in
+            `quantize`.
+
+    Returns:
+        The two MXTensors, in that order.
+
+    Raises:
+        ValueError: As in `quantize`.
+        TypeError: As in `quantize`.
+        IndexError: `x` has fewer than two axes.
+    """
     x = as_tensor(x)
     spec = block_format.resolve(element, options).spec(x.ndim, -1, layout)
     if x.ndim < 2:
@@ -72,7 +112,19 @@ def quantize_both(
 
 
 def quantize_into(x: AnyTensor, *outputs: MXTensor, skip: Tensor | None = None) -> None:
-    """Fills each output, in its own format, axis and layout, unless `skip` holds 1.0."""
+    """Fills existing MXTensors, each in its own format, axis and layout.
+
+    Args:
+        x: float32, float16 or bfloat16, or a ScalingTensor or MXTensor, of any shape and strides.
+        *outputs: MXTensors of the same shape, on the same device.
+        skip: One float32 on that device. 1.0 leaves the outputs as they are, and the host never
+            reads it.
+
+    Raises:
+        TypeError: An output is no MXTensor.
+        ValueError: Its shape or device differs.
+        RuntimeError: It is a view that shares its scales with the rest of a tensor.
+    """
     x = as_tensor(x)
     for output in outputs:
         if not isinstance(output, MXTensor):
@@ -94,7 +146,25 @@ def empty(
     dtype: torch.dtype = torch.float32,
     **options: "Unpack[Options]",
 ) -> MXTensor:
-    """An uninitialised MXTensor, to be filled by `quantize_into`, `copy_` or one of TE's casts."""
+    """Allocates an MXTensor, for `quantize_into`, `copy_` or one of TE's casts to fill.
+
+    Args:
+        shape: Of the values.
+        element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4", or a BlockFormat.
+        axis: The axis that blocks run along, by default the last.
+        layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+        device: By default torch's.
+        dtype: The dtype that it shows to torch.
+        **options: `block`, `scale`, `rounding`, `two_level`, `square` and `power_of_two`, as in
+            `quantize`.
+
+    Returns:
+        An uninitialised MXTensor.
+
+    Raises:
+        ValueError: As in `quantize`.
+        IndexError: `shape` has no such axis.
+    """
     spec = block_format.resolve(element, options).spec(len(shape), axis, layout)
     return _empty(list(shape), spec, None if device is None else torch.device(device), dtype)
 
@@ -107,12 +177,41 @@ def nbytes(
     layout: str = "plain",
     **options: "Unpack[Options]",
 ) -> int:
-    """The bytes that `quantize` would return for `shape`: codes, scales and padding."""
+    """Gives the size of an MXTensor without making one.
+
+    Args:
+        shape: Of the values.
+        element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4", or a BlockFormat.
+        axis: The axis that blocks run along, by default the last.
+        layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+        **options: `block`, `scale`, `rounding`, `two_level`, `square` and `power_of_two`, as in
+            `quantize`.
+
+    Returns:
+        The bytes of its codes and scales, with their padding.
+
+    Raises:
+        ValueError: As in `quantize`.
+        IndexError: `shape` has no such axis.
+    """
     return empty(shape, element, axis=axis, layout=layout, device="meta", **options).nbytes
 
 
 def decode_scales(scales: Tensor, scale: str = "e8m0", *, zero_is_zero: bool = False) -> Tensor:
-    """The float32 value of each scale byte. E8M0's byte 0 is 2^-127, or zero in AMD's reading."""
+    """Decodes one-byte scales.
+
+    Args:
+        scales: Their bytes.
+        scale: "e8m0", "e4m3" or "e5m3".
+        zero_is_zero: Reads E8M0's byte 0 as zero, as AMD does, and not as 2^-127.
+
+    Returns:
+        A float32 tensor of the same shape.
+
+    Raises:
+        ValueError: `scale` is another type.
+        TypeError: `scales` does not hold it.
+    """
     return ops.mx_decode_scales(scales, block_format.scale_name(scale), zero_is_zero)
 
 

@@ -27,10 +27,19 @@ from te_overlay.tensor.tracing import traced_whole
 
 @saved.saved_as("te_overlay.mx")
 class MXTensor(QuantizedTensor):
-    """A torch.Tensor that stores `codes` and `scales`. Its `dtype` is that of the original values.
+    """A QuantizedTensor with one scale for each block. Make one with `quantize` or `from_packed`.
 
-    Both buffers have its axes, with the blocked ones shorter. Swizzled scales are one padded
-    matrix, whose rows run over all the other axes.
+    It shows the dtype of the original values. `codes` and `scales` have its axes, with the blocked
+    ones shorter. Swizzled scales are one padded matrix, whose rows run over all the other axes.
+
+    Attributes:
+        format: Its BlockFormat.
+        element: The name of its element type.
+        block: A length, or a pair for the last two axes.
+        scale: The name of its scale type.
+        scale_layout: The name of its scales' layout.
+        axis: The axis that the codes are packed along.
+        tensor_amax: The largest magnitude that a two-level format allows, or else None.
     """
 
     @classmethod
@@ -50,12 +59,29 @@ class MXTensor(QuantizedTensor):
         weight_global_scale: Tensor | float | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> "MXTensor":
-        """Wraps existing buffers, after checking their sizes.
+        """Wraps existing buffers, such as those of another library's checkpoint.
 
-        It takes gpt-oss's `blocks` [..., G, 16] and `scales` [..., G] too. NVFP4's second scale
-        goes by the name that its checkpoint gives it: ModelOpt's `weight_scale_2`, or
-        compressed-tensors' `weight_global_scale`. Codes are copied only if the last block is
-        ragged and they lack its padding. Padded ones need `shape`.
+        Args:
+            codes: The packed elements. gpt-oss's `[..., G, 16]` is taken too.
+            scales: One for each block.
+            element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4", or a BlockFormat.
+            block: As in `quantize`.
+            scale: As in `quantize`. Scales of a 16- or 32-bit dtype mean "float32".
+            shape: Of the values. It is needed where the codes are padded.
+            axis: The axis that blocks run along, by default the last.
+            layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+            tensor_amax: A second scale, given as the tensor's largest magnitude.
+            weight_scale_2: A second scale that multiplies, as ModelOpt stores it.
+            weight_global_scale: A second scale that divides, as compressed-tensors stores it.
+            dtype: The dtype that it shows to torch.
+
+        Returns:
+            An MXTensor. Codes are copied only if the last block is ragged and they lack its
+            padding.
+
+        Raises:
+            ValueError: The sizes disagree, or a second scale is missing or given twice.
+            TypeError: A buffer's dtype does not hold the format.
         """
         kinds = {"amax": tensor_amax, "multiplier": weight_scale_2, "divisor": weight_global_scale}
         given = [(kind, overall) for kind, overall in kinds.items() if overall is not None]
@@ -121,7 +147,18 @@ class MXTensor(QuantizedTensor):
     # The values
 
     def value_at(self, *index: int, zero_is_zero: bool = False) -> float:
-        """One element's value. Only its row, or the rows of its block, are decoded."""
+        """Decodes one element.
+
+        Args:
+            *index: One for each axis.
+            zero_is_zero: As in `dequantize`.
+
+        Returns:
+            Its value.
+
+        Raises:
+            IndexError: There is no such element.
+        """
         if len(index) != self.ndim:
             raise IndexError(f"expected {self.ndim} indices, not {len(index)}")
         part, spec, within = self.packed, self.spec, []
@@ -134,7 +171,17 @@ class MXTensor(QuantizedTensor):
         return part.dequantize(zero_is_zero=zero_is_zero)[tuple(within)].item()
 
     def with_layout(self, layout: str) -> "MXTensor":
-        """The same values with their scales in `layout`: `self`, or else a copy."""
+        """Rearranges the scales.
+
+        Args:
+            layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+
+        Returns:
+            A copy with the same values, or `self` if it has that layout.
+
+        Raises:
+            ValueError: The layout is unknown, or the scales are float32.
+        """
         if layout == self.scale_layout:
             return self
         packed = self.packed.with_layout(layout)
@@ -146,7 +193,17 @@ class MXTensor(QuantizedTensor):
     # Views and writes
 
     def move_axis(self, axis: int) -> "MXTensor":
-        """A view with the blocked axis in another place. The other axes keep their order."""
+        """Moves the blocked axis. The other axes keep their order.
+
+        Args:
+            axis: Its new place.
+
+        Returns:
+            A view.
+
+        Raises:
+            ValueError: Two-dimensional blocks would leave the last two axes.
+        """
         moved = self.movedim(self.axis, axis)
         if not isinstance(moved, MXTensor):
             raise ValueError("two-dimensional blocks lie in the last two axes")

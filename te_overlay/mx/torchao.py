@@ -30,7 +30,18 @@ class TorchaoTensor(Protocol):
 
 
 def from_torchao(theirs: TorchaoTensor) -> MXTensor:
-    """From torchao's MXTensor or NVFP4Tensor."""
+    """Views torchao's tensor as ours.
+
+    Args:
+        theirs: Its MXTensor or NVFP4Tensor.
+
+    Returns:
+        An MXTensor that shares the memory. FP6 codes alone are copied.
+
+    Raises:
+        TypeError: It is of another class.
+        ValueError: It has a second scale for each expert.
+    """
     overall = getattr(theirs, "per_tensor_scale", None)
     if hasattr(theirs, "elem_dtype"):
         element = next(name for name, kind in _THEIR_TYPES.items() if kind == theirs.elem_dtype)
@@ -56,7 +67,18 @@ def from_torchao(theirs: TorchaoTensor) -> MXTensor:
 
 
 def to_torchao(ours: MXTensor) -> Tensor:
-    """torchao's MXTensor, or its NVFP4Tensor for E2M1 in blocks of 16 with E4M3 scales."""
+    """Views our tensor as torchao's.
+
+    Args:
+        ours: With E8M0 scales, or NVFP4.
+
+    Returns:
+        torchao's MXTensor or NVFP4Tensor. It shares the memory where the layouts agree.
+
+    Raises:
+        TypeError: `ours` is no MXTensor.
+        ValueError: torchao cannot hold its format, its axis or its ragged blocks.
+    """
     from torchao.prototype.mx_formats.mx_tensor import KernelPreference
     from torchao.prototype.mx_formats.mx_tensor import MXTensor as TheirMXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor

@@ -131,12 +131,27 @@ def convert(
     find: WeightFinder = known_weights,
     weight_qtype: QType = Dtypes.kfloat16,
 ) -> nn.Module:
-    """Stores the model's weights as scaled float16 and their gradients as FP8, in place.
+    """Stores a model's weights as scaled float16 and their gradients as FP8, in place.
 
-    `recipe` says how their GEMMs are quantized: "fp8", "fp8_blocks", "mxfp8", "nvfp4", or None for
-    not at all. A language model's head is stored so too, and multiplied unquantized.
-    `filter(module, name)` returns False to leave a layer as it is. Each parameter keeps its
-    identity, so any optimizer still trains it.
+    Each parameter keeps its identity, so any optimizer still trains it. A language model's head is
+    stored so too, and multiplied unquantized.
+
+    Args:
+        model: A module that is not yet compiled or wrapped in `DistributedDataParallel`.
+        recipe: How the GEMMs are quantized: "fp8", "fp8_blocks", "mxfp8", "nvfp4", or None for not
+            at all.
+        filter: `filter(module, name)` returns False to leave a layer as it is.
+        find: `find(module)` names the weights of that module to convert. By default, those of
+            linear layers, embeddings, attention and experts.
+        weight_qtype: The type that weights are stored in. `LBAdam` needs `Dtypes.kfloat16`.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: The recipe is unknown, or a weight is quantized already, or a view or a graph
+            still refers to one. Nothing has changed.
+        TypeError: A weight is not float32, float16 or bfloat16.
     """
     plan = plan_for(model, find, filter, recipe)
     element, vocabularies = format_of(weight_qtype).name, _vocabulary_layers(model)
@@ -264,6 +279,19 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """torch's, except that, as in MS-AMP, a `max_norm` of zero or less only measures."""
+    """torch's `clip_grad_norm_`, with MS-AMP's reading of `max_norm`.
+
+    Args:
+        parameters: Those whose gradients are clipped together.
+        max_norm: The largest norm that they keep. Zero or less only measures.
+        norm_type: The order of the norm.
+        error_if_nonfinite: Whether a norm that is NaN or infinite raises.
+
+    Returns:
+        The norm before clipping.
+
+    Raises:
+        RuntimeError: The norm is not finite, and `error_if_nonfinite` is set.
+    """
     limit = max_norm if max_norm > 0 else torch.inf
     return nn.utils.clip_grad_norm_(parameters, limit, norm_type, error_if_nonfinite)

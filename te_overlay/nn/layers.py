@@ -72,7 +72,10 @@ class FindsItsGemms(QuantizedTensor):
 
 @saved.saved_as("te_overlay")
 class GemmWeight(FindsItsGemms, ScalingParameter):  # type: ignore[misc]
-    """A converted weight of a layer whose `forward` is not ours, such as GPT-2's Conv1D."""
+    """A ScalingParameter that quantizes the products that it is in, and is made like one.
+
+    `convert` uses it for layers that keep their own `forward`, such as GPT-2's Conv1D.
+    """
 
 
 def _operands(

@@ -84,7 +84,7 @@ class _QuantizedLinear(torch.autograd.Function):
         is_grouped = offsets is not None
         inputs = recipe.input(packed_of(x), True, for_weight and not is_grouped)
         keeps_weight = for_input and not getattr(weight, "IS_GATHERED_AGAIN", False)
-        weights = quantized_weight(weight, recipe.weight, keeps_weight)
+        weights = quantized_weight(weight, recipe.weight, keeps_weight, is_trained)
         kept_input = (for_weight and inputs[not is_grouped]) or _NOTHING
         kept_weight = (keeps_weight and weights.columns) or _NOTHING
         # A tensor whose history is this call, for errors in higher derivatives to hang on.

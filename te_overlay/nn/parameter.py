@@ -24,9 +24,22 @@ if TYPE_CHECKING:
 
 @saved.saved_as("te_overlay")
 class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
-    """Stored with one scale, as `value` and `meta`. Its gradient is stored as MXFP8.
+    """A parameter that is stored with one scale, and whose gradient is stored as MXFP8.
 
     Copies of it are plain tensors. Writes are rounded at random, so that small ones add up.
+
+    Args:
+        tensor: The values. It shares them if they are contiguous.
+        requires_grad: As for `nn.Parameter`.
+        dtype: The dtype that it shows to torch.
+
+    Attributes:
+        value: The stored values, as in a ScalingTensor.
+        meta: Their ScalingMeta.
+        qtype: Their type.
+
+    Raises:
+        TypeError: `dtype` is not float32, float16 or bfloat16.
     """
 
     STORAGE = WeightStorage

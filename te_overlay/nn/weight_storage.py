@@ -26,6 +26,13 @@ class Reuse:
     uses: int = 0
     had_several: bool = False  # before that change
     kept: tuple[object, Quantized] | None = None  # with all that it depends on
+    is_trained: bool = True
+
+    def count(self, is_trained: bool) -> None:
+        """An evaluation must not raise the memory of the training step that follows it."""
+        if is_trained != self.is_trained:
+            self.uses, self.kept, self.is_trained = 0, None, is_trained
+        self.uses += 1
 
     def forget(self) -> None:
         self.had_several = self.uses > 1 if self.uses else self.had_several

@@ -37,11 +37,28 @@ def check_group(group: StateDict) -> None:
 
 
 class LBAdam(torch.optim.Optimizer):
-    """The moments are FP8 and float16, with a scale for each 32 elements of a row.
+    """Adam with low-bit moments for converted weights. Other parameters get torch's Adam.
 
-    `exp_avg_sq_dtype=torch.uint8` makes the second one FP8 too, and torch.float32 for both leaves
-    them unquantized. `state_dict()` gives them as float32 on the CPU, so it loads into torch's
-    Adam, and back.
+    The moments have a scale for each 32 elements of a row. `state_dict()` gives them as float32 on
+    the CPU, so it loads into torch's Adam, and back.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        bias_correction: Must be True.
+        betas: The decay rates of the two moments.
+        eps: Is added to the denominator.
+        weight_decay: By default 0, and 0.01 for `LBAdamW`.
+        amsgrad: Must be False.
+        maximize: Ascends the gradient.
+        exp_avg_dtype: `torch.uint8` stores the first moment as FP8. A wider type makes both moments
+            float32.
+        exp_avg_sq_dtype: The type of the second moment: `torch.float16`, `torch.float32`, or
+            `torch.uint8` for FP8.
+        tensor_scale: Must be True.
+
+    Raises:
+        ValueError: An option is out of range, or not supported.
     """
 
     decoupled_weight_decay = False
@@ -107,7 +124,11 @@ class LBAdam(torch.optim.Optimizer):
             sharded.keep_gradient_small(param)
 
     def all_reduce_grads(self, model: torch.nn.Module) -> None:
-        """Averages the converted weights' gradients over all ranks, where DDP does not."""
+        """Averages the converted weights' gradients over all ranks, where DDP does not.
+
+        Args:
+            model: The module that holds them.
+        """
         averaging.average_gradients(model)
 
     @torch._disable_dynamo
@@ -283,7 +304,7 @@ class LBAdam(torch.optim.Optimizer):
 
 
 class LBAdamW(LBAdam):
-    """The same, with AdamW's decoupled weight decay."""
+    """`LBAdam` with AdamW's decoupled weight decay, and the same arguments and errors."""
 
     decoupled_weight_decay = True
 

@@ -203,7 +203,10 @@ _overlay = _Overlay()
 
 
 def install() -> None:
-    """Patches TE, now or whenever it is imported. Importing te_overlay has already called this."""
+    """Patches TE, now or whenever it is imported. Importing te_overlay has already called this.
+
+    It raises nothing: a patch that fails is taken back, logged, and shown by `status`.
+    """
     if _overlay in sys.meta_path:
         return
     sys.meta_path.insert(0, _overlay)
@@ -233,7 +236,12 @@ def uninstall() -> None:
 
 
 def status() -> Status:
-    """Each patch, whether it is applied, pending, skipped or failed, and why."""
+    """Reports on the patches.
+
+    Returns:
+        A row for each, with its `target`, its `state` and the `reason`. The state is "applied",
+        "pending", "skipped" or "failed". It prints as a table.
+    """
     if _overlay in sys.meta_path:
         return Status(_overlay.report())
     return Status(PatchStatus(target, "skipped", "uninstalled") for target in _TARGETS)

@@ -43,7 +43,22 @@ def _is_integer(*operands: Tensor) -> bool:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, dtype: str | torch.dtype | None = None
 ) -> Tensor:
-    """[..., K] by [N, K]."""
+    """`F.linear` on operands that are padded to tensor-core tiles.
+
+    Args:
+        x: Of shape `[..., K]`.
+        weight: Of shape `[N, K]`.
+        bias: Of shape `[N]`.
+        dtype: The type whose tiles to pad to, by default that of the operands. "int4" is held in
+            int8.
+
+    Returns:
+        torch's result for the unpadded operands. For int8 it is exact, and int32.
+
+    Raises:
+        ValueError: The shapes disagree.
+        TypeError: Integer operands are not both int8.
+    """
     shape, is_integer = (x.shape[:-1].numel(), x.shape[-1]), _is_integer(x, weight)
     pad = plan("dense", shape, weight.shape, dtype or compute_dtype(x), int_mm=is_integer).pad
     return linear_with(pad, x, weight, bias)
@@ -66,7 +81,21 @@ def linear_with(pad: Sizes, x: Tensor, weight: Tensor, bias: Tensor | None) -> T
 
 
 def bmm(a: Tensor, b: Tensor, *, dtype: str | torch.dtype | None = None) -> Tensor:
-    """[B, M, K] by [B, K, N]."""
+    """`torch.bmm` on operands that are padded to tensor-core tiles.
+
+    Args:
+        a: Of shape `[B, M, K]`.
+        b: Of shape `[B, K, N]`.
+        dtype: The type whose tiles to pad to, by default that of the operands. "int4" is held in
+            int8.
+
+    Returns:
+        torch's result for the unpadded operands. For int8 it is exact, and int32.
+
+    Raises:
+        ValueError: The shapes disagree.
+        TypeError: Integer operands are not both int8.
+    """
     m, k, n = plan("batch_matmul", a.shape, b.shape, dtype or compute_dtype(a), "BMK_BKN").pad
     if not _is_integer(a, b):
         product = torch.bmm(padded(a, m, k), padded(b, k, n))
@@ -96,7 +125,27 @@ def conv2d(
     layout: str = "NCHW",
     dtype: str | torch.dtype | None = None,
 ) -> Tensor:
-    """Weights are OIHW for NCHW, HWIO for NHWC, and HWOI for HWNC."""
+    """`F.conv2d` with its batch and channels padded to tensor-core tiles.
+
+    Args:
+        x: The images, in `layout`.
+        weight: OIHW for NCHW, HWIO for NHWC, and HWOI for HWNC.
+        bias: One for each output channel.
+        stride: As in torch.
+        padding: Of the images, as in torch.
+        dilation: As in torch. A dilated convolution is not padded.
+        groups: As in torch. A grouped convolution is not padded.
+        layout: "NCHW", "NHWC" or "HWNC".
+        dtype: The type whose tiles to pad to, by default that of the operands. "int4" is held in
+            int8.
+
+    Returns:
+        torch's result for the unpadded operands. For int8 it is exact, and int32.
+
+    Raises:
+        ValueError: The shapes disagree, or the layout is unknown.
+        TypeError: Integer operands are not both int8.
+    """
     if layout not in _TO_NCHW:
         raise ValueError(f"conv2d has no layout {layout!r}; it has {', '.join(_TO_NCHW)}")
     is_integer, pad = _is_integer(x, weight), (0, 0, 0)

@@ -67,9 +67,16 @@ def _obstacle(layer: nn.Linear | nn.Conv2d, force: bool) -> str | None:
 
 
 def legalize(model: nn.Module, *, force: bool = False) -> Report:
-    """Pads the features of each Linear and Conv2d layer on a GPU, whenever it runs in 16 bits.
+    """Makes each `nn.Linear` and `nn.Conv2d` on a GPU pad its features, whenever it runs in 16
+    bits.
 
-    `force` pads on every device and in every dtype.
+    Args:
+        model: It is changed in place. Its parameters stay as they are.
+        force: Pads on every device and in every dtype.
+
+    Returns:
+        A list of the padded layers, each with its `name`, `features` and `padded_features`. The
+        list's `left_alone` says why any other misaligned layer was not padded.
     """
     report = Report()
     report.left_alone = {}

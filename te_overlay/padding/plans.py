@@ -50,6 +50,16 @@ _DEMANDED |= {"mxfp8": hardware.MXFP8.tile, "nvfp4": hardware.NVFP4.tile}
 
 
 class Plan(NamedTuple):
+    """How much to pad a product.
+
+    Args:
+        sizes: M, K and N. For a convolution, the batch and the input and output channels.
+        pad: What to add to each.
+
+    Attributes:
+        padded_sizes: The sums of the two.
+    """
+
     sizes: Sizes
     pad: Sizes = (0, 0, 0)
 
@@ -77,10 +87,22 @@ def plan(
     *,
     int_mm: bool = False,
 ) -> Plan:
-    """The cheapest padding to a tile, or none if the shape is aligned or it would not pay.
+    """Finds the cheapest padding to a tensor-core tile.
 
-    FP8, "mxfp8" and "nvfp4" are always padded, and so is int8 with `int_mm`, because the
-    hardware demands it. Types that tensor cores do not tile are left alone.
+    Args:
+        op: "dense", "batch_matmul" or "conv2d".
+        data_shape: Of the first operand.
+        weight_shape: Of the second.
+        dtype: A dtype or its name, or "int4", "mxfp8" or "nvfp4".
+        layout: The order of the axes, by default the operation's first.
+        int_mm: Also meets the demands of torch's int8 GEMM.
+
+    Returns:
+        A Plan. It pads nothing if the shape is aligned, the type has no tiles, or padding would
+        more than triple the work. FP8, MXFP8 and NVFP4 are always padded.
+
+    Raises:
+        ValueError: A name is unknown, or the shapes disagree.
     """
     if op not in _LAYOUTS:
         raise ValueError(f"unknown operation {op!r}; the known ones are {', '.join(_LAYOUTS)}")

@@ -36,6 +36,16 @@ def format_of(qtype: QType) -> Format:
 
 
 class Dtypes:
+    """MS-AMP's names for the types that a ScalingTensor can store.
+
+    Attributes:
+        kfloat8_e4m3: FP8 with more precision, stored as uint8.
+        kfloat8_e5m2: FP8 with more range, stored as uint8.
+        kfloat16: float16, under a scale.
+        kbfloat16: bfloat16, whose scale is 1.
+        kfloat32: float32, whose scale is 1.
+    """
+
     kbyte = QType("kByte", 0)
     kint32 = QType("kInt32", 1)
     kfloat32 = QType("kFloat32", 2)

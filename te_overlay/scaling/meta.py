@@ -27,10 +27,20 @@ _SCHEMA = saved.Schema(
 
 @saved.saved_as("te_overlay")
 class ScalingMeta:
-    """`scale` serves the next cast, and `scale_inv` decodes the last one.
+    """The scale of a ScalingTensor, and the magnitudes that it is chosen from.
 
-    `amax[0]` is the current largest magnitude, and the rest of `amax` is its history. Missing
-    tensors are made on `device`, or beside the given ones, or else on the GPU if there is one.
+    Args:
+        qtype: The stored type, one of `Dtypes`.
+        scale: What the next cast multiplies by.
+        scale_inv: What decodes the last cast.
+        amax: The current largest magnitude, followed by its history.
+        window_size: The length of `amax`. With 1, each cast measures its input to choose `scale`.
+        group: The ranks that agree on a scale in a cast with `sync=True`.
+        device: Where missing tensors are made. By default beside the given ones, or else on the GPU
+            if there is one.
+
+    Raises:
+        ValueError: `window_size` is below 1.
     """
 
     in_time_scaling = True

@@ -24,7 +24,19 @@ def _of_value(name: str) -> property:
 
 @saved.saved_as("te_overlay")
 class ScalingTensor:
-    """Not a torch.Tensor. Its shape, dtype and device are those of the stored `value`."""
+    """MS-AMP's tensor with one scale, whose real values are `value * meta.scale_inv`.
+
+    It is no torch.Tensor: its shape, dtype and device are those of `value`. `float()`, `half()` and
+    `bfloat16()` decode it. `t`, `flatten`, `contiguous`, `clone`, `pad`, `abs`, `min`, `max`,
+    `mul_`, `div_`, `zero_`, `copy_` and `to` mean what they do in torch.
+
+    Args:
+        value: The stored values.
+        meta: Their type and scale. It moves to their device.
+
+    Raises:
+        TypeError: `value` lacks the dtype that `meta.qtype` is stored as.
+    """
 
     grad_fn = None
     is_leaf = True
@@ -74,7 +86,14 @@ class ScalingTensor:
     # Conversions
 
     def cast(self, qtype: QType) -> "ScalingTensor":
-        """The same values in another type, under a new scale. `self` if it has that type."""
+        """Converts the values to another type, under a new scale.
+
+        Args:
+            qtype: One of `Dtypes`.
+
+        Returns:
+            A new ScalingTensor, or `self` if it has that type.
+        """
         if qtype == self.qtype:
             return self
         value = type_cast.empty_value(self.value, qtype)
@@ -307,7 +326,21 @@ def cast(
     meta: ScalingMeta | None = None,
     sync: bool = False,
 ) -> ScalingTensor:
-    """`x` in `qtype`, under the largest power-of-two scale that fits, or under `meta`'s."""
+    """Quantizes a tensor with one scale.
+
+    Args:
+        x: A tensor or a ScalingTensor.
+        qtype: One of `Dtypes`.
+        meta: It is updated, and becomes the result's. Without one, the scale is the largest power
+            of two that fits.
+        sync: Makes the ranks of `meta.group` agree on one scale.
+
+    Returns:
+        A ScalingTensor.
+
+    Raises:
+        TypeError: `x` is not float32, float16 or bfloat16, or `meta` is for another type.
+    """
     if isinstance(x, ScalingTensor) and meta is None and not sync:
         return x.cast(qtype)
     values = _plain(x)

@@ -59,12 +59,26 @@ def require_fp8(qtype: QType) -> None:
 
 
 class TypeCast:
-    """With `sync`, the ranks of `meta.group` agree on one scale."""
+    """MS-AMP's casts between plain tensors and the values that a ScalingMeta describes."""
 
     @staticmethod
     def cast_to_fp8(
         input: torch.Tensor, meta: ScalingMeta, sync: bool = False, fuse_transpose: bool = False
     ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        """Casts to FP8.
+
+        Args:
+            input: float32, float16 or bfloat16.
+            meta: Names the type, and is updated.
+            sync: Makes the ranks of `meta.group` agree on one scale.
+            fuse_transpose: Also returns the contiguous transpose of a matrix.
+
+        Returns:
+            The uint8 codes, or a pair of them.
+
+        Raises:
+            TypeError: `meta` is not for FP8.
+        """
         require_fp8(meta.qtype)
         if not fuse_transpose:
             return quantize(input, meta, sync)
@@ -73,17 +87,49 @@ class TypeCast:
 
     @staticmethod
     def cast_to_fp16(input: torch.Tensor, meta: ScalingMeta, sync: bool = False) -> torch.Tensor:
-        """Casts to `meta.qtype`: float16, bfloat16 or float32."""
+        """Casts to float16, bfloat16 or float32.
+
+        Args:
+            input: float32, float16 or bfloat16.
+            meta: Names the type, and is updated.
+            sync: Makes the ranks of `meta.group` agree on one scale.
+
+        Returns:
+            The scaled values.
+        """
         return quantize(input, meta, sync)
 
     @staticmethod
     def cast_from_fp8(input: torch.Tensor, meta: ScalingMeta, otype: QType) -> torch.Tensor:
+        """Decodes what `cast_to_fp8` returned.
+
+        Args:
+            input: The uint8 codes.
+            meta: Their type and scale.
+            otype: The type of the result, one of `Dtypes`.
+
+        Returns:
+            A plain tensor.
+
+        Raises:
+            ValueError: `input` is not uint8.
+        """
         if input.dtype != torch.uint8:
             raise ValueError(f"FP8 values are stored as uint8, not {input.dtype}")
         return dequantize(input, meta, Dtypes.get_dtype_from_qtype(otype))
 
     @staticmethod
     def cast_from_fp16(input: torch.Tensor, meta: ScalingMeta, otype: QType) -> torch.Tensor:
+        """Decodes what `cast_to_fp16` returned.
+
+        Args:
+            input: The scaled values.
+            meta: Their type and scale.
+            otype: The type of the result, one of `Dtypes`.
+
+        Returns:
+            A plain tensor.
+        """
         source, dtype = formats.of_dtype(input.dtype), Dtypes.get_dtype_from_qtype(otype)
         return ops.dequantize(input, source.name, meta.scale_inv.to(input.device), dtype)
 

@@ -26,10 +26,17 @@ def register_layout(
     swizzle: Callable[[Tensor], Tensor],
     unswizzle: Callable[[Tensor], Tensor],
 ) -> None:
-    """Makes `name` usable wherever `layout=` is taken.
+    """Adds a layout of scales, for wherever `layout=` is taken.
 
-    Both functions get a contiguous uint8 matrix [rows, blocks], padded with zeros to whole tiles,
-    and return as many bytes in the other order.
+    Args:
+        name: What `layout=` calls it.
+        tile: The rows and the blocks that it keeps together.
+        swizzle: Gets a contiguous uint8 matrix `[rows, blocks]`, padded with zeros to whole tiles,
+            and returns as many bytes in the layout's order.
+        unswizzle: Its inverse.
+
+    Raises:
+        ValueError: The name is taken, or the tile is not two positive numbers.
     """
     if name in SCALE_TILES or name in _registered:
         raise ValueError(f"there is already a scale layout named {name!r}")
@@ -53,10 +60,20 @@ def padded_shape(shape: Sequence[int], layout: str, columnwise: bool = False) ->
 
 
 def swizzle(scales: Tensor, layout: str = "nvidia", *, columnwise: bool = False) -> Tensor:
-    """Rearranges one-byte scales of shape [rows, blocks], or [blocks, rows] if `columnwise`.
+    """Rearranges one-byte scales into the order that tensor cores read.
 
-    The result is contiguous uint8, in the input's shape padded with zeros to whole tiles. Only
-    the order of its bytes has meaning.
+    Args:
+        scales: A matrix of shape `[rows, blocks]`.
+        layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+        columnwise: Takes `[blocks, rows]` instead.
+
+    Returns:
+        Contiguous uint8, in the input's shape padded with zeros to whole tiles. Only the order of
+        its bytes has meaning.
+
+    Raises:
+        ValueError: `scales` is no matrix, or the layout is unknown.
+        TypeError: Its elements are not one byte each.
     """
     if layout in ("nvidia", "gfx950"):
         return ops.swizzle(scales, layout, columnwise)
@@ -71,7 +88,20 @@ def swizzle(scales: Tensor, layout: str = "nvidia", *, columnwise: bool = False)
 def unswizzle(
     swizzled: Tensor, shape: Sequence[int], layout: str = "nvidia", *, columnwise: bool = False
 ) -> Tensor:
-    """The scales, of the unpadded `shape`, that `swizzle` was given."""
+    """Undoes `swizzle`.
+
+    Args:
+        swizzled: What `swizzle` returned.
+        shape: Of the scales that it was given.
+        layout: Of the scales: "plain", "nvidia", "gfx950", or a registered one.
+        columnwise: As in `swizzle`.
+
+    Returns:
+        The scales, as uint8.
+
+    Raises:
+        ValueError: The sizes disagree, or the layout is unknown.
+    """
     if layout in ("nvidia", "gfx950"):
         return ops.unswizzle(swizzled, shape, layout, columnwise)
     rows, columns = padded_shape(shape, layout, columnwise)

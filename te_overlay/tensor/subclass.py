@@ -66,10 +66,16 @@ class Storage:
 
 
 class QuantizedTensor(Tensor):
-    """Looks like a tensor of `dtype`, and stores codes and scales.
+    """The base of every tensor that shows a dtype to torch, and stores codes and scales.
 
-    Views share its storage. Operators in `OPERATORS` work on the codes, and all others on the real
-    values. A subclass says what a write does.
+    Make one with `mx.quantize` or `convert`. Views share its storage. Products and views work on
+    the codes, and other operators on the real values.
+
+    Attributes:
+        codes: The packed elements.
+        scales: Their scales.
+        overall: One more float32 for the whole tensor, or None.
+        nbytes: The size of all three.
     """
 
     OPERATORS: ClassVar[dict[OpOverload | None, Operator]] = {}  # None's entry takes the rest.
@@ -206,9 +212,14 @@ class QuantizedTensor(Tensor):
         return packed.dequantize(dtype, zero_is_zero)
 
     def dequantize(self, dtype: torch.dtype | None = None, *, zero_is_zero: bool = False) -> Tensor:
-        """The values as a plain tensor, float32 by default. Gradients pass straight through.
+        """Decodes it. Gradients pass straight through.
 
-        In memory, a blocked axis is the innermost. `zero_is_zero` takes AMD's reading of E8M0.
+        Args:
+            dtype: Of the result, by default float32.
+            zero_is_zero: Reads E8M0's byte 0 as zero, as AMD does, and not as 2^-127.
+
+        Returns:
+            A plain tensor. In its memory, a blocked axis is the innermost.
         """
         if self.requires_grad:
             return _Dequantize.apply(self, dtype or torch.float32, zero_is_zero)

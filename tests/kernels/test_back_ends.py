@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from te_overlay import hardware
 from te_overlay.kernels import build, toolchain
 from tests.helpers import ROOT, run, run_python
 
@@ -68,6 +69,18 @@ def test_cuda_sources_on_the_host_under_address_sanitizer(cuda_home, tmp_path, m
 @on_x86
 def test_cpu_sources_without_avx2_under_address_sanitizer(monkeypatch, tmp_path):
     run_sanitized(monkeypatch, tmp_path, "baseline", sorted(build.SOURCES.glob("cpu/*.cpp")))
+
+
+@pytest.mark.skipif(not hardware.CPU_HAS_AVX512, reason="needs a CPU with AVX-512")
+def test_cpu_sources_with_avx2(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    run_kernel_tests()
+
+
+@on_x86
+def test_cpu_sources_of_this_machine_under_address_sanitizer(monkeypatch, tmp_path):
+    sources, flags = sorted(build.SOURCES.glob("cpu/*.cpp")), toolchain.instruction_set_flags()
+    run_sanitized(monkeypatch, tmp_path, "native", sources, *flags)
 
 
 @on_x86

@@ -45,6 +45,8 @@ def test_once_a_step(device, recipe):
 def test_without_microbatches_no_copy_is_kept(device, is_checkpointed):
     (layer, optimizer), x = converted(device), torch.randn(8, SHAPE[1], device=device)
     for _ in range(3):
+        with torch.no_grad():
+            layer(x), layer(x)
         result = checkpoint(layer, x, use_reentrant=False) if is_checkpointed else layer(x)
         result.sum().backward()
         assert layer.weight._storage.reuse.kept is None

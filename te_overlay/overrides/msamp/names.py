@@ -42,11 +42,25 @@ def initialize(
     recipe: str | None = "fp8",
     filter: conversion.Filter | None = None,
 ) -> tuple[nn.Module, LBAdam]:
-    """Gives the model scaled float16 weights and FP8 gradients, as `te_overlay.convert` does.
+    """Converts a model as `convert` does, and replaces its optimizer with a low-bit Adam.
 
-    Returns the model, changed in place, and the optimizer to use from now on. At "O1" its states
-    are float32; at "O2" they are FP8 and scaled float16. `use_te` converts TE's layers too, and
-    leaves the quantizing of GEMMs to TE's autocast.
+    Args:
+        model: It is changed in place.
+        optimizer: torch's Adam or AdamW. Its groups, state and hooks carry over. None makes an
+            AdamW with torch's defaults.
+        opt_level: "O1" keeps the moments in float32, and "O2" in FP8 and float16.
+        use_te: Converts TE's layers too, and leaves the quantizing of GEMMs to TE's autocast.
+        recipe: How the GEMMs are quantized: "fp8", "fp8_blocks", "mxfp8", "nvfp4", or None for not
+            at all.
+        filter: `filter(module, name)` returns False to leave a layer as it is.
+
+    Returns:
+        The model, and the optimizer to use from now on.
+
+    Raises:
+        ValueError: The level is unknown, the optimizer is of another kind or has `amsgrad`,
+            `capturable` or `differentiable`, or `convert` refuses the model. Nothing has changed.
+        TypeError: A weight is not float32, float16 or bfloat16.
     """
     find, recipe = (_all_weights, None) if use_te else (conversion.known_weights, recipe)
     return initialization.initialize(model, optimizer, opt_level, recipe, filter, find)

@@ -76,6 +76,39 @@ static void digest_mx(Buffer& input) {
   }
 }
 
+static void digest_any_block(Buffer& input) {
+  Quantize job{{1, kRows, kColumns, Format::kE4M3, {input.data(), 1, kRows}},
+               {Format::kE3M2, Format::kE8M0, 23}};
+  Buffer codes(input.size()), scales(input.size()), values(input.size());
+  job.along_rows = Blocks(1, kRows, kColumns, job.format, Layout::kPlain);
+  job.along_rows.codes = codes.data(), job.along_rows.scales = scales.data();
+  run_any_block(job, nullptr);
+  run_any_block(Dequantize{job.along_rows, job.format, Format::kFloat32, values.data()}, nullptr);
+  print_hash("any block", codes), print_hash("its scales", scales),
+      print_hash("its values", values);
+}
+
+// Every sum is exact, so its order does not matter.
+static void digest_matmul(Buffer& input) {
+  constexpr int64_t kLength = 160;
+  std::vector<float> rows(kRows * kLength);
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = input[i] % 8;
+  Buffer scales(kColumns * kLength / 32);
+  for (size_t i = 0; i < scales.size(); ++i) scales[i] = 127 + input[i] % 3;
+  for (Format element : {Format::kE2M1, Format::kE2M3}) {
+    for (int64_t count : {3, 41}) {
+      const BlockFormat format{element, Format::kE8M0, 32};
+      Matmul job{Blocks(1, kColumns, kLength, format, Layout::kPlain), format, count, kLength,
+                 kColumns};
+      Buffer output(4 * count * kColumns);
+      job.matrix.codes = input.data(), job.matrix.scales = scales.data();
+      job.input = rows.data(), job.input_length = kLength, job.output = output.data();
+      run(job, nullptr);
+      print_hash("matmul", output);
+    }
+  }
+}
+
 static void digest_adam(const Buffer& input) {
   for (Moments moments : {Moments::kHalfVariance, Moments::kRootVariance}) {
     Buffer parts[4] = {input, input, input, input};
@@ -118,5 +151,7 @@ int main() {
   digest_casts(input);
   digest_swizzles(input);
   digest_mx(input);
+  digest_any_block(input);
+  digest_matmul(input);
   digest_adam(input);
 }

@@ -9,9 +9,18 @@ from te_overlay.tensor import Packed, views
 
 
 def from_te(tensor: Stored, *, columnwise: bool = False) -> mx.MXTensor:
-    """A view of a TE MXFP8Tensor's row-wise data, or of its column-wise data as a matrix.
+    """Views TE's MXFP8Tensor as an MXTensor.
 
-    Raises TypeError for any other tensor, and ValueError if it lacks that data.
+    Args:
+        tensor: From TE 2.12 or later.
+        columnwise: Takes its column-wise data, as a matrix, and not the row-wise.
+
+    Returns:
+        An MXTensor. It shares the memory, unless the last block is ragged.
+
+    Raises:
+        TypeError: `tensor` is of another class.
+        ValueError: It lacks that data.
     """
     if kind_of(tensor) != "mxfp8" or not hasattr(tensor, "_with_gemm_swizzled_scales"):
         raise TypeError(f"expected an MXFP8Tensor of TE 2.12 or later, not {type(tensor).__name__}")
@@ -29,9 +38,16 @@ def _reshaped(packed: Packed, shape: torch.Size | tuple[int, int]) -> Packed:
 
 
 def to_te(*tensors: mx.MXTensor) -> Stored:
-    """TE's MXFP8Tensor, from a tensor blocked along its last axis, a matrix along 0, or both.
+    """Makes TE's MXFP8Tensor.
 
-    It shares their memory where the layouts agree. Raises ValueError for any other format.
+    Args:
+        *tensors: An MXTensor blocked along its last axis, a matrix blocked along axis 0, or both.
+
+    Returns:
+        An MXFP8Tensor, which shares their memory where the layouts agree.
+
+    Raises:
+        ValueError: They are not MXFP8, or differ in shape, element or device.
     """
     import transformer_engine_torch as tex
     from transformer_engine.pytorch.tensor.mxfp8_tensor import MXFP8Quantizer
