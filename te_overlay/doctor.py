@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import os
 import platform
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +16,7 @@ from te_overlay.kernels import build, toolchain
 from te_overlay.nn.gradient import LowBitGradient
 from te_overlay.scaling import fused_cast_transpose
 
-_PACKAGES = ("te-overlay", "torch", "wrapt", "transformer-engine", "msamp")
+_PACKAGES = ("te-overlay", "torch", "wrapt", "transformer-engine")
 
 
 def _version(package: str) -> str:
@@ -39,6 +40,9 @@ def _samples(x: torch.Tensor) -> Iterator[torch.Tensor]:
             yield from (*blocks.packed.buffers(), blocks.dequantize())
     for blocks in mx.quantize_both(x, "e4m3", block=(128, 128), scale="float32"):
         yield from (*blocks.packed.buffers(), blocks.dequantize())
+    yield mx.quantize(x, "e3m2", block=24).dequantize()
+    # Small integers, so that every sum is exact.
+    yield mx.matmul(x[:3].round(), mx.quantize(x.round(), "e4m3", rounding="floor").t())
     weight = te_overlay.ScalingParameter(te_overlay.cast(x, Dtypes.kfloat16))
     weight.grad = LowBitGradient.of(x.flip(0))
     te_overlay.LBAdamW([weight]).step()
@@ -76,18 +80,24 @@ def _examine_back_end(device_type: str) -> bool:
 
 
 def examine() -> bool:
-    """Prints the report, and returns whether every back end that this machine needs works."""
+    """Prints the report, and returns whether the patches and this machine's back ends work."""
     print(f"Versions\n  python: {platform.python_version()}")
     for package in _PACKAGES:
         print(f"  {package}: {_version(package)}")
 
     with contextlib.suppress(Exception):  # The status gives the cause.
         importlib.import_module("transformer_engine.pytorch")
-    print("\nPatches", *(f"  {line}" for line in str(te_overlay.status()).splitlines()), sep="\n")
+    print("\nPatches (te_overlay.status() lists each)")
+    counts = Counter((row.state, row.reason) for row in te_overlay.status())
+    for (state, reason), count in sorted(counts.items()):
+        print(f"  {count} {state}: {reason}")
 
     print("\nBack ends")
     healthy = _examine_back_end("cpu")
     if torch.cuda.is_available() or (torch.version.cuda and os.environ.get("TORCH_CUDA_ARCH_LIST")):
-        return _examine_back_end("cuda") and healthy
-    print("  cuda: no GPU is visible. To build for one, set TORCH_CUDA_ARCH_LIST, such as 9.0")
+        healthy &= _examine_back_end("cuda")
+    else:
+        print("  cuda: no GPU is visible. To build for one, set TORCH_CUDA_ARCH_LIST, such as 9.0")
+    healthy &= all(state != "failed" for state, _ in counts)
+    print("\nEverything works." if healthy else "\nSomething above has failed.")
     return healthy

@@ -42,5 +42,5 @@ WIDE = {wide.storage: wide for wide in (FLOAT32, BFLOAT16, FLOAT16)}
 def of_dtype(dtype: torch.dtype) -> Format:
     """The format of an unquantized tensor."""
     if dtype not in WIDE:
-        raise TypeError(f"expected a float32, float16 or bfloat16 tensor, not {dtype}")
+        raise TypeError(f"expected the dtype float32, float16 or bfloat16, not {dtype}")
     return WIDE[dtype]

@@ -55,7 +55,8 @@ class Decoded:
     def run(self, problem: Problem) -> Tensor:
         working, dtype, bias = working_dtype(problem), problem.dtype, problem.bias
         a, b, a_scale, b_scale = problem.a, problem.b, None, None
-        if working != torch.float32:  # In float32, decoding can apply them.
+        # In float32, decoding can apply a tensor's only scale.
+        if working != torch.float32 or (a.spec.block and a.spec.overall):
             (a, a_scale), (b, b_scale) = without_tensor_scale(a), without_tensor_scale(b)
         if a_scale is None and b_scale is None and (bias is None or bias.dtype == dtype):
             return self._multiply(decode(a, working), b, bias, dtype)

@@ -45,7 +45,8 @@ def _checked_block(block: Block, square: bool) -> Block:
     rows, columns = operator.index(sides[0]), operator.index(sides[1])
     if min(rows, columns) <= 0:
         raise ValueError(f"the block size must be positive, not {block}")
-    return columns if rows == 1 else (rows, columns)
+    is_length = rows == 1 and not isinstance(block, tuple | list)
+    return columns if is_length or rows == columns == 1 else (rows, columns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +102,10 @@ class BlockFormat:
         if not -ndim <= axis < ndim:
             raise IndexError(f"a tensor with {ndim} axes has no axis {axis} to make blocks along")
         axis = axis % ndim - ndim
-        if rows > 1 and (ndim < 2 or axis < -2):
+        is_pair = not isinstance(self.block, int)
+        if (is_pair and axis < -2) or (rows > 1 and ndim < 2):
             raise ValueError("square and other two-dimensional blocks lie in the last two axes")
-        if rows > 1 and axis == -2:
+        if is_pair and axis == -2:
             rows, columns = columns, rows
         rounding = self.rounding
         if self.scale == "float32":
@@ -157,6 +159,8 @@ def resolve(element: Element, options: Options | None = None) -> BlockFormat:
     changes: dict = {name: value for name, value in options.items() if value is not None}
     if not changes:
         return base
+    if unknown := changes.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected options: {', '.join(sorted(unknown))}")
     if base.square and not changes.get("square", True) and isinstance(base.block, tuple):
         changes.setdefault("block", base.block[1])
     return dataclasses.replace(base, **changes)
@@ -166,7 +170,8 @@ def is_mx(element: object, block: int = 32) -> bool:
     """Tells MX types from others.
 
     Args:
-        element: A name or a dtype.
+        element: The name or dtype of an element type. "nvfp4" names a format, whose element is
+            "e2m1".
         block: Its block size. 0 stands for one scale a tensor.
 
     Returns:

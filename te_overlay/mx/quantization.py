@@ -85,6 +85,8 @@ def quantize_both(
 ) -> tuple[MXTensor, MXTensor]:
     """Quantizes along the last axis and along the one before it, from one read of the input.
 
+    A block of `(1, n)` or `(n, 1)` means `n`, along each of the two axes.
+
     Args:
         x: float32, float16 or bfloat16, or a ScalingTensor or MXTensor, of any shape and strides.
         element: "e4m3", "e5m2", "e2m3", "e3m2", "e2m1", "nvfp4", or a BlockFormat.

@@ -163,7 +163,9 @@ class MXTensor(QuantizedTensor):
             raise IndexError(f"expected {self.ndim} indices, not {len(index)}")
         part, spec, within = self.packed, self.spec, []
         for axis, (at, size) in enumerate(zip(index, self.shape, strict=True), -self.ndim):
-            at = range(size)[at]
+            if not -size <= at < size:
+                raise IndexError(f"shape {tuple(self.shape)} has no element {index}")
+            at %= size
             side = size if axis == spec.axis else spec.height if axis == spec.height_axis else 1
             start = at - at % side
             part = views.narrowed(part, axis, start, min(start + side, size)) or part

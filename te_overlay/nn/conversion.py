@@ -229,8 +229,9 @@ class _NoticeReplacement:
             ):
                 raise RuntimeError(
                     f"{type(module).__name__}.{name} was replaced after it was converted, so its "
-                    "optimizer no longer trains it. FSDP 1 and load_state_dict(assign=True) do "
-                    "that. Convert the model again, and give the new weight to the optimizer"
+                    "optimizer no longer trains it. FSDP 1, load_state_dict(assign=True) and "
+                    "remove_parametrizations do that. Convert the model again, and give the new "
+                    "weight to the optimizer"
                 )
 
 
@@ -268,8 +269,8 @@ def _summary(plan: Plan) -> str:
         f"{reason} ({left[reason]:,})" for reason in sorted(left, key=lambda r: -left[r])
     )
     return (
-        f"converted {len(plan.holders)} weights, with {converted:,} of {total:,} parameters "
-        f"({converted / max(total, 1):.1%}). Left as they were: {rest or 'none'}."
+        f"converted {converted:,} of {total:,} parameters ({converted / max(total, 1):.1%}). "
+        f"Left as they were: {rest or 'none'}."
     )
 
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
     """A parameter that is stored with one scale, and whose gradient is stored as MXFP8.
 
-    Copies of it are plain tensors. Writes are rounded at random, so that small ones add up.
+    `clone()` gives a plain tensor. Writes are rounded at random, so that small ones add up.
 
     Args:
         tensor: The values. It shares them if they are contiguous.
@@ -157,7 +157,7 @@ class ScalingParameter(QuantizedTensor, ScalingTensor):  # type: ignore[misc]
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return self.detach()
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, new: Tensor | ScalingTensor) -> None:

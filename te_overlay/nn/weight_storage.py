@@ -121,6 +121,8 @@ class WeightStorage(Storage):
             packed = self.current()
             if self.mirror is None:
                 self.mirror = packed.dequantize()
+            elif not torch.equal(packed.dequantize(self.mirror.dtype), self.mirror):
+                self._refresh_mirror(())  # Its values were not rounded, so would load as others.
             return self.mirror.detach()
 
     # Writing

@@ -29,7 +29,8 @@ def implements(*operators: OpOverload | None) -> Callable[[Operator], Operator]:
 @implements(None)
 def _first_call(func: OpOverload, args: tuple, kwargs: dict) -> object:
     """Enters an operator in the table, by what its schema says."""
-    if torch.Tag.inplace_view in func.tags or func is aten.view.dtype:
+    is_receive = func.name().startswith("c10d::recv")  # It would have to wait before it returns.
+    if torch.Tag.inplace_view in func.tags or func is aten.view.dtype or is_receive:
         kind = _refuse
     elif func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
         kind = _decompose  # Autograd has already done so, except in inference mode.

@@ -305,3 +305,10 @@ def test_ranks_agree_on_a_scale():
     assert cast(
         torch.full((3,), [torch.nan, 1.0][rank]), Dtypes.kfloat16, sync=True
     ).has_inf_or_nan()
+
+
+@on_ranks(2)
+def test_receiving_into_a_converted_weight_raises_and_does_not_hang():
+    layer = te_overlay.convert(nn.Linear(4, 4))
+    with pytest.raises(RuntimeError, match="use copy_"):
+        dist.recv(layer.weight.data, 1 - dist.get_rank())

@@ -123,3 +123,14 @@ def test_each_matrix_of_a_stack_can_have_its_own_amax(device, axis, options):
     for matrix, codes, scales in zip(x, together.codes, together.scales, strict=True):
         alone = mx.quantize(matrix, "nvfp4", axis=axis, **options)
         assert torch.equal(codes, alone.codes) and torch.equal(scales, alone.scales)
+
+
+@pytest.mark.parametrize("block", [(1, 4), (4, 1)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_pair_with_a_side_of_one_keeps_its_axes(device, block, axis):
+    x = varied((8, 64))
+    ours = mx.quantize(x.to(device), "e4m3", block=block, scale="float32", axis=axis)
+    assert_same(ours.dequantize(), reference.float32_blocks(x, "e4m3", block, False)[2])
+    for each in (ours, ours.t()):
+        options = {"shape": each.shape, "axis": each.axis}
+        assert_same(mx.MXTensor.from_packed(each.codes, each.scales, each.format, **options), each)

@@ -156,10 +156,7 @@ def test_filters_and_shared_weights(caplog):
     model[1].weight, model[2].use_fp32_linear = model[0].weight, True
     te_overlay.convert(model, filter=lambda module, name: name != "1")
     assert [isinstance(m.weight, ScalingParameter) for m in model] == [False] * 3 + [True, False]
-    assert (
-        "converted 1 weights, with 64 of 280 parameters" in caplog.text
-        and "excluded (128)" in caplog.text
-    )
+    assert "converted 64 of 280 parameters" in caplog.text and "excluded (128)" in caplog.text
     with pytest.raises(ValueError, match="fp8, fp8_blocks, mxfp8, nvfp4"):
         te_overlay.convert(model, "int8")
 

@@ -301,3 +301,18 @@ def test_a_gradients_norm_needs_no_decoding(device, shape):
             assert nn.utils.get_total_norm([gradient], foreach=foreach).item() == pytest.approx(
                 expected, rel=1e-6
             )
+
+
+def test_a_checkpoint_has_the_stored_values_while_assigned_data_is_held():
+    layer, twin = (te_overlay.convert(nn.Linear(64, 64)) for _ in range(2))
+    layer.weight.data = held = torch.randn(64, 64)
+    held.mul_(1.001)
+    twin.load_state_dict(layer.state_dict())
+    assert_same(twin.weight, layer.weight)
+
+
+def test_autograd_does_not_see_a_write_to_data():
+    layer, x = te_overlay.convert(nn.Linear(4, 4), None), torch.ones(1, 4, requires_grad=True)
+    result = layer(x).sum()
+    layer.weight.data.fill_(2)
+    assert torch.autograd.grad(result, x)[0].tolist() == [[8] * 4]

@@ -1,6 +1,7 @@
 """Importing, installing and undoing. Each case gets a fresh interpreter."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -218,7 +219,8 @@ def test_a_real_msamp_keeps_all_but_its_te_modules(tmp_path):
 
 def test_doctor():
     report = run(sys.executable, "-m", "te_overlay", "doctor").stdout
-    assert "torch: 2." in report and "fused_cast_transpose" in report
+    assert "torch: 2." in report and "Everything works." in report
+    assert re.search(r"\d+ (applied|skipped): ", report) and len(report.splitlines()) < 40
     assert "bytes equal torch's cast" in report and "DIFFER" not in report
 
 
@@ -227,7 +229,7 @@ NOT_APPLIED = {
     (1, 13): """assert_dim_for_all_gather check_fp8_block_scaling_support check_gemm_dims
         check_mxfp8_support check_nvfp4_support noop_cat""",
     (2, 12): """_launch_grouped_dbias _noop_cat check_gemm_dims create_empty_quantized_tensor dglu
-        dsituglu fp8_transpose glu multi_tensor_scale_tensor nvfp4_2d_scale_transpose
+        dsituglu fp8_transpose get_quantizer_roles glu multi_tensor_scale_tensor nvfp4_2d_scale_transpose
         nvfp4_data_transpose scaled_clamped_dswiglu scaled_clamped_swiglu scaled_dsituglu
         scaled_dsrelu scaled_dswiglu scaled_situglu scaled_srelu scaled_swiglu shape situglu
         splits_to_offsets splits_to_offsets_multi""",
@@ -235,8 +237,8 @@ NOT_APPLIED = {
         scaled_clamped_dswiglu scaled_clamped_swiglu scaled_dsituglu scaled_dsrelu scaled_dswiglu
         scaled_situglu scaled_srelu scaled_swiglu situglu splits_to_offsets_multi""",
     (2, 19): """_noop_cat assert_dim_for_all_gather check_gemm_dims dsituglu fp8_transpose
-        scaled_dsituglu scaled_situglu situglu""",
-    (2, 21): "_noop_cat assert_dim_for_all_gather fp8_transpose",
+        get_quantizer_roles scaled_dsituglu scaled_situglu situglu""",
+    (2, 21): "_noop_cat assert_dim_for_all_gather fp8_transpose get_quantizer_roles",
 }  # fmt: skip
 
 

@@ -1,12 +1,15 @@
 """Places where TE's own Python would be silently wrong on the paths that the overlay opens."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from te_overlay.overrides.patching.patch import Function, Patch
+from te_overlay.overrides.patching.patch import Change, Function, NotApplicable, Patch, Supplied
 from te_overlay.overrides.te import without_gpu
 from te_overlay.overrides.te.types import TE_PYTORCH
 
@@ -56,11 +59,56 @@ def _has_padded_window(attention: _Attention) -> bool:
     return "padding" in attention.attn_mask_type and not is_whole
 
 
+def _refuse_skipped_weights(te_get_momentums: Function) -> Function:
+    """FusedSGD calls this in each step, and then passes over weights of other dtypes."""
+
+    @functools.wraps(te_get_momentums)
+    def get_momentums(self: torch.optim.Optimizer, params: list[Tensor]) -> object:
+        for param in (param for group in self.param_groups for param in group["params"]):
+            is_stepped = param.dtype in (torch.float16, torch.float32)
+            if param.is_cpu and param.grad is not None and not is_stepped:
+                raise TypeError(f"TE's FusedSGD does not update {param.dtype}; use torch.optim.SGD")
+        return te_get_momentums(self, params)
+
+    return get_momentums
+
+
+def _count_operations(te_has_modules: Function) -> Function:
+    """Without a yes, `te.checkpoint` recomputes outside the recipe's autocast."""
+
+    @functools.wraps(te_has_modules)
+    def has_te_modules(network: nn.Module) -> object:
+        operation = sys.modules[f"{TE_PYTORCH}.ops"].FusibleOperation
+        return te_has_modules(network) or any(isinstance(x, operation) for x in network.modules())
+
+    return has_te_modules
+
+
+def _supply_roles(module: ModuleType) -> Change:
+    """Without them, TE takes each third quantizer for a weight's, where it is each second."""
+    cls = module.GroupedLinear
+    if "get_quantizer_roles" in vars(cls) or not hasattr(cls, "get_quantizer_roles"):
+        raise NotApplicable("this release has its own, or knows no roles")
+    role = sys.modules[f"{TE_PYTORCH}.quantization"].QuantizerRole
+
+    def get_quantizer_roles(self: nn.Module, mode: str) -> list[object]:
+        kinds = ["input", "weight"] if mode == "forward" else ["grad_output"]
+        return [
+            role(module_type="linear", tensor_type=kind)
+            for kind in kinds * vars(self)["num_groups"]
+        ]
+
+    return Supplied(cls, "get_quantizer_roles", get_quantizer_roles)
+
+
 _ADAM = f"{TE_PYTORCH}.optimizers.fused_adam"
-_STALE_TRANSPOSE = Patch(_ADAM, "get_fp8_meta", _forget_transpose)
+_SHARED = [
+    Patch(_ADAM, "get_fp8_meta", _forget_transpose),
+    Patch(f"{TE_PYTORCH}.optimizers.fused_sgd", "FusedSGD.get_momentums", _refuse_skipped_weights),
+]
 
 TE1 = [
-    _STALE_TRANSPOSE,
+    *_SHARED,
     Patch(
         f"{TE_PYTORCH}.attention",
         "get_attention_backend",
@@ -68,7 +116,14 @@ TE1 = [
     ),
 ]
 TE2 = [
-    _STALE_TRANSPOSE,
+    *_SHARED,
+    Patch(f"{TE_PYTORCH}.distributed", "has_te_modules", _count_operations),
+    Patch(
+        f"{TE_PYTORCH}.ops.basic.grouped_linear",
+        "GroupedLinear.get_quantizer_roles",
+        optional=True,
+        change=_supply_roles,
+    ),
     Patch(_ADAM, "FusedAdam.initialize_state", _refuse_remainders),
     Patch(
         f"{TE_PYTORCH}.attention.dot_product_attention.utils",

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from tests.helpers import needs_no_gpu, needs_te, relative_error
-from tests.overrides.te.reference import IS_TE2, RECIPES, autocast, make_recipe
+from tests.overrides.te.reference import (
+    IS_TE2,
+    RECIPES,
+    ReferenceLinear,
+    assert_all_close,
+    autocast,
+    make_recipe,
+    with_gradients,
+)
 
 pytestmark = [
     pytest.mark.te,
@@ -59,3 +67,56 @@ def test_a_window_under_a_padding_mask_is_refused(te):
     attention = te.DotProductAttention(2, 8, attn_mask_type="padding_causal", window_size=(1, 0))
     with pytest.raises(NotImplementedError, match="sliding window"):
         attention(*torch.randn(3, 5, 1, 2, 8), attention_mask=torch.zeros(1, 1, 1, 5).bool())
+
+
+def test_fused_sgd_refuses_the_weights_that_it_would_skip(te):
+    layer = te.Linear(8, 8, params_dtype=torch.bfloat16)
+    layer(torch.ones(2, 8).bfloat16()).sum().backward()
+    with pytest.raises(TypeError, match="bfloat16"):
+        te.optimizers.FusedSGD(layer.parameters(), lr=0.1).step()
+
+
+@needs_te(2)
+@pytest.mark.parametrize("recipe", ["current", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointed_operations_are_recomputed_under_the_recipe(te, recipe, is_reentrant):
+    chain = te.ops.Sequential(te.ops.Linear(33, 40), te.ops.GELU(), te.ops.Linear(40, 8))
+    first, second = (each.requires_grad_() for each in torch.randn(19, 33).repeat(2, 1, 1))
+    for run in (
+        lambda: chain(first),
+        lambda: te.checkpoint(chain, second, use_reentrant=is_reentrant),
+    ):
+        with autocast(te, recipe):
+            result = run()
+        result.square().sum().backward()
+    assert torch.equal(first.grad, second.grad)
+
+
+@needs_te(2)
+@pytest.mark.parametrize("sizes", [[32, 32, 32, 32], [5, 0, 37, 9]])
+def test_the_grouped_operation_gives_each_expert_the_right_quantizers(te, sizes):
+    if not hasattr(te.ops, "GroupedLinear"):
+        pytest.skip("this release lacks it")
+    module = te.ops.GroupedLinear(4, 64, 48, bias=False)
+    x = torch.randn(sum(sizes), 64, requires_grad=True)
+    with autocast(te, "nvfp4"):
+        result = module(x, torch.tensor(sizes))
+    pairs = zip(x.split(sizes), module.parameters(), strict=True)
+    expected = torch.cat([ReferenceLinear.apply(part, weight, "nvfp4") for part, weight in pairs])
+    assert_all_close(with_gradients(result, x, module), with_gradients(expected, x, module))
+
+
+@needs_te(2)
+def test_a_gemm_refuses_a_hadamard_transform_on_one_side(te):
+    from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+    x = torch.randn(32, 32)
+    a, b = (te.NVFP4Quantizer(with_rht=on, with_post_rht_amax=on)(x) for on in (False, True))
+    with pytest.raises(ValueError, match="Hadamard"):
+        general_gemm(a, b, out_dtype=torch.float32, layout="NT")
+
+
+@needs_te(2)
+def test_splits_must_cover_every_token(te):
+    with autocast(te, "mxfp8"), pytest.raises(ValueError, match="cannot split 10 rows"):
+        te.GroupedLinear(3, 32, 32)(torch.randn(10, 32), [3, 3, 3])

@@ -28,11 +28,11 @@ def split_quantize(
     disable_bulk_allocation: bool = False,
 ) -> list[Operand]:  # fmt: skip
     sizes = list(split_sections)
-    if len(sizes) != len(quantizer_list) or sum(sizes) > len(tensor) or min(sizes, default=0) < 0:
+    if len(sizes) != len(quantizer_list) or sum(sizes) != len(tensor) or min(sizes, default=0) < 0:
         raise ValueError(
             f"cannot split {len(tensor)} rows into {sizes} for {len(quantizer_list)} quantizers"
         )
-    x = quantization.values_of(tensor)[: sum(sizes)]
+    x = quantization.values_of(tensor)
     is_shared = x.ndim == 2 and len(sizes) > 1 and x.numel() and not disable_bulk_allocation
     if not (is_shared and _can_share_a_launch(quantizer_list, x.device)):
         pairs = zip(x.split(sizes) if sizes else (), quantizer_list, strict=True)

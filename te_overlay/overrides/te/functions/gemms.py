@@ -17,6 +17,7 @@ from te_overlay.overrides.te.functions.objects import (
 )
 from te_overlay.overrides.te.types import AnyDType, format_of_te, torch_dtype_of
 from te_overlay.tensor import Packed, packed_of, views
+from te_overlay.tensor.packed import span_of
 
 
 def _along_k(x: Operand, columnwise: bool) -> Packed:
@@ -35,8 +36,29 @@ def _shape(x: Operand) -> torch.Size:
     return x.size() if is_plain else layouts.shape_of(layouts.as_stored(x))
 
 
+def _is_rotated(x: Operand, columnwise: bool) -> bool:
+    return columnwise and getattr(getattr(x, "_quantizer", None), "with_rht", False)
+
+
+def _with_one_multiplier(left: Packed, right: Packed) -> tuple[Packed, Packed]:
+    """As TE joins two NVFP4 amaxes, which decides the result's last bit."""
+    assert left.overall is not None and right.overall is not None
+    joined = left.overall * right.overall / (span_of(left.spec) * span_of(right.spec))
+    return (
+        left._replace(overall=joined, spec=left.spec._replace(overall="multiplier")),
+        right._replace(overall=None, spec=right.spec._replace(overall="")),
+    )
+
+
 def _operands(a: Operand, transa: bool, b: Operand, transb: bool) -> tuple[Packed, Packed]:
     left, right = _along_k(b, transb), _along_k(a, not transa)
+    if _is_rotated(b, transb) != _is_rotated(a, not transa):
+        raise ValueError(
+            "one operand of this NVFP4 GEMM has had the Hadamard transform and the other has not, "
+            "so their product would be meaningless. Upgrade TE, or pass disable_rht=True"
+        )
+    if left.spec.overall == right.spec.overall == "amax":
+        left, right = _with_one_multiplier(left, right)
     # An NVFP4 matrix of odd length ends in a zero, and only a partner can tell.
     if kind_of(a) != kind_of(b) and abs(left.shape[1] - right.shape[1]) == 1:
         longer, shorter = (left, right) if left.shape[1] > right.shape[1] else (right, left)
