@@ -229,7 +229,7 @@ NOT_APPLIED = {
     (1, 13): """assert_dim_for_all_gather check_fp8_block_scaling_support check_gemm_dims
         check_mxfp8_support check_nvfp4_support noop_cat""",
     (2, 12): """_launch_grouped_dbias _noop_cat check_gemm_dims create_empty_quantized_tensor dglu
-        dsituglu fp8_transpose get_quantizer_roles glu multi_tensor_scale_tensor nvfp4_2d_scale_transpose
+        dsituglu fp8_transpose reset_recipe_state glu multi_tensor_scale_tensor nvfp4_2d_scale_transpose
         nvfp4_data_transpose scaled_clamped_dswiglu scaled_clamped_swiglu scaled_dsituglu
         scaled_dsrelu scaled_dswiglu scaled_situglu scaled_srelu scaled_swiglu shape situglu
         splits_to_offsets splits_to_offsets_multi""",
@@ -237,8 +237,8 @@ NOT_APPLIED = {
         scaled_clamped_dswiglu scaled_clamped_swiglu scaled_dsituglu scaled_dsrelu scaled_dswiglu
         scaled_situglu scaled_srelu scaled_swiglu situglu splits_to_offsets_multi""",
     (2, 19): """_noop_cat assert_dim_for_all_gather check_gemm_dims dsituglu fp8_transpose
-        get_quantizer_roles scaled_dsituglu scaled_situglu situglu""",
-    (2, 21): "_noop_cat assert_dim_for_all_gather fp8_transpose get_quantizer_roles",
+        reset_recipe_state scaled_dsituglu scaled_situglu situglu""",
+    (2, 21): "_noop_cat assert_dim_for_all_gather fp8_transpose reset_recipe_state",
 }  # fmt: skip
 
 

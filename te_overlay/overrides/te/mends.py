@@ -3,15 +3,18 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from te_overlay.overrides.patching.patch import Change, Function, NotApplicable, Patch, Supplied
+from te_overlay.overrides.patching.patch import Function, NotApplicable, Patch
 from te_overlay.overrides.te import without_gpu
 from te_overlay.overrides.te.types import TE_PYTORCH
+
+
+class _Recipe(Protocol):
+    def nvfp4(self) -> bool: ...
 
 
 class _Attention(Protocol):
@@ -84,21 +87,20 @@ def _count_operations(te_has_modules: Function) -> Function:
     return has_te_modules
 
 
-def _supply_roles(module: ModuleType) -> Change:
-    """Without them, TE takes each third quantizer for a weight's, where it is each second."""
-    cls = module.GroupedLinear
-    if "get_quantizer_roles" in vars(cls) or not hasattr(cls, "get_quantizer_roles"):
-        raise NotApplicable("this release has its own, or knows no roles")
-    role = sys.modules[f"{TE_PYTORCH}.quantization"].QuantizerRole
+def _pair_quantizers(te_reset: Function) -> Function:
+    """Without roles, TE makes each third quantizer a weight's. GroupedLinear's is each second."""
+    grouped = getattr(sys.modules[f"{TE_PYTORCH}.ops"], "GroupedLinear", None)
+    if grouped is None or "get_quantizer_roles" in vars(grouped):
+        raise NotApplicable("this release has no such fault")
 
-    def get_quantizer_roles(self: nn.Module, mode: str) -> list[object]:
-        kinds = ["input", "weight"] if mode == "forward" else ["grad_output"]
-        return [
-            role(module_type="linear", tensor_type=kind)
-            for kind in kinds * vars(self)["num_groups"]
-        ]
+    @functools.wraps(te_reset)
+    def reset_recipe_state(self: nn.Module, *, recipe: _Recipe | None) -> None:
+        te_reset(self, recipe=recipe)
+        if isinstance(self, grouped) and recipe is not None and recipe.nvfp4():
+            forward = vars(self)["_quantizers"]["forward"]
+            forward[2:] = [forward[index % 2].copy() for index in range(2, len(forward))]
 
-    return Supplied(cls, "get_quantizer_roles", get_quantizer_roles)
+    return reset_recipe_state
 
 
 _ADAM = f"{TE_PYTORCH}.optimizers.fused_adam"
@@ -118,12 +120,7 @@ TE1 = [
 TE2 = [
     *_SHARED,
     Patch(f"{TE_PYTORCH}.distributed", "has_te_modules", _count_operations),
-    Patch(
-        f"{TE_PYTORCH}.ops.basic.grouped_linear",
-        "GroupedLinear.get_quantizer_roles",
-        optional=True,
-        change=_supply_roles,
-    ),
+    Patch(f"{TE_PYTORCH}.ops.op", "BasicOperation.reset_recipe_state", _pair_quantizers),
     Patch(_ADAM, "FusedAdam.initialize_state", _refuse_remainders),
     Patch(
         f"{TE_PYTORCH}.attention.dot_product_attention.utils",

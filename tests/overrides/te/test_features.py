@@ -255,7 +255,7 @@ def test_fsdp2_matches_one_process(storage):
     import transformer_engine.pytorch as te
     from torch.distributed.fsdp import fully_shard
 
-    if (storage, TE_VERSION) == ("mxfp8", (2, 12)):
+    if storage == "mxfp8" and TE_VERSION < (2, 16):
         return  # Its view(-1) is a plain tensor, and torch 2.11 then asks it for an address.
     recipe, models = "mxfp8" if storage in ("plain", "converted") else storage, []
     for _ in range(2):

@@ -55,7 +55,7 @@ def _operands(a: Operand, transa: bool, b: Operand, transb: bool) -> tuple[Packe
     if _is_rotated(b, transb) != _is_rotated(a, not transa):
         raise ValueError(
             "one operand of this NVFP4 GEMM has had the Hadamard transform and the other has not, "
-            "so their product would be meaningless. Upgrade TE, or pass disable_rht=True"
+            "so their product would be meaningless; give both quantizers the same with_rht"
         )
     if left.spec.overall == right.spec.overall == "amax":
         left, right = _with_one_multiplier(left, right)
