@@ -20,9 +20,16 @@ ROOT = Path(__file__).parents[1]
 PYTHON = (sys.executable, "-m")
 PYTEST = (*PYTHON, "pytest", "-q", "-p", "no:cacheprovider")
 
-# The seconds that each part may take on a GPU. The stages add up to under eight minutes.
+# The seconds that each part may take on a GPU. The stages add up to under nine minutes.
 BUILD_LIMIT, CHECK_LIMIT = 70, 130
-BENCHMARK_LIMITS = {"casts": 55, "mx": 75, "matmul": 35, "training": 50, "footprint": 60}
+BENCHMARK_LIMITS = {
+    "casts": 55,
+    "mx": 75,
+    "matmul": 35,
+    "training": 50,
+    "calls": 60,
+    "footprint": 60,
+}
 CPU_SLOWDOWN = 15
 
 

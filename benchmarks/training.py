@@ -161,6 +161,8 @@ def pass_through_microseconds():
 
 
 def converted_layer(table):
+    """As in a microbatch after the first, the weight's quantized copy is there."""
+
     def job(layer):
         x = torch.randn(8, 64, device=table.device, requires_grad=True)
 
