@@ -33,19 +33,30 @@ inline void unpack_row(uint8_t* codes, const uint8_t* from, int64_t count) {
   }
 }
 
-// Calls visit(i, j, scale) for a rectangle of scales, at the same cost in every layout.
+// Calls visit(i, j, scale) for a rectangle of scales.
 template <int MaxColumns, bool Writes, class Visit>
 HOST_DEVICE void for_each_scale(const Blocks blocks, int64_t top, int64_t left, int rows,
                                 int columns, Visit visit) {
   const auto walk = [&](auto layout, auto* scales) {
+    // Runs of scales that lie side by side are moved together.
+    constexpr Layout kLayout = decltype(layout)::value;
+    constexpr int kRun = kLayout == Layout::kNvidia ? tile_of(kLayout).columns : 1;
+    constexpr bool kHasTable = kLayout == Layout::kGfx950;
     int64_t offsets[MaxColumns];
-    constexpr bool kIsPlain =
-        decltype(layout)::value == Layout::kPlain;  // Its loop can then be vectorised.
-    for (int j = 0; !kIsPlain && j < columns; ++j) offsets[j] = column_offset(layout, left + j);
+    for (int j = 0; kHasTable && j < columns; ++j) offsets[j] = column_offset(layout, left + j);
     for (int i = 0; i < rows; ++i) {
       if (Writes && !blocks.writes_scales(top + i)) continue;
       auto* row = scales + row_offset(layout, blocks.scale_row(top + i), blocks.padded_columns);
-      for (int j = 0; j < columns; ++j) visit(i, j, row[kIsPlain ? left + j : offsets[j]]);
+      int j = 0;
+      for (; kRun > 1 && left % kRun == 0 && j + kRun <= columns; j += kRun) {
+        std::remove_reference_t<decltype(*row)> run[kRun],
+            *at = row + column_offset(layout, left + j);
+        if (!Writes) memcpy(run, at, sizeof run);
+        for (int k = 0; k < kRun; ++k) visit(i, j + k, run[k]);
+        if (Writes) memcpy(at, run, sizeof run);
+      }
+      for (; j < columns; ++j)
+        visit(i, j, row[kHasTable ? offsets[j] : column_offset(layout, left + j)]);
     }
   };
   if (blocks.has_float32_scales) {
