@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from te_overlay.kernels import build
-from tests.helpers import ROOT, needs_te, run, varied
+from tests.helpers import ROOT, needs_te, run, run_python, varied
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -118,3 +118,26 @@ def test_the_recipes_example(tmp_path, text):
     result = run(sys.executable, script, text, "--steps=10", cwd=tmp_path)
     losses = [float(loss) for loss in re.findall(r"(\d\.\d{4})  [+-]", result.stdout)]
     assert len(losses) == 5 and max(losses) < math.log(256) - 1
+
+
+def test_a_compiled_graph_is_not_reused_after_an_upgrade(tmp_path):
+    shutil.copytree(ROOT / "te_overlay", tmp_path / "te_overlay")
+    program = """
+        import torch
+        from te_overlay import mx
+        job = torch.compile(lambda x: mx.quantize(x, "e4m3").dequantize() + 1, fullgraph=True)
+        print(job(torch.ones(32))[0].item())
+    """
+
+    def result():
+        return run_python(
+            program,
+            cwd=tmp_path,
+            TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache",
+            TORCHINDUCTOR_AUTOGRAD_CACHE=1,
+        ).stdout
+
+    assert float(result()) == 2
+    source = tmp_path / "te_overlay/mx/quantization.py"
+    source.write_text(source.read_text().replace("packed_of(_detached(x))", "packed_of(x * 2)"))
+    assert float(result()) == 3

@@ -6,12 +6,15 @@ later stages run it, and keep the kernels that it calls.
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import config as compiler_config
 from torch.compiler import is_dynamo_compiling
 
 from te_overlay.tensor.spec import Spec
@@ -20,6 +23,15 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 library = torch.library.Library("te_overlay_tensor", "DEF")
+
+
+def _revision() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+
+
+# The compiler's cache on disk is keyed by what Dynamo sees, so it would outlive an upgrade.
+compiler_config.cache_key_tag += f" te_overlay {_revision()}"
 
 
 def traced_whole(
