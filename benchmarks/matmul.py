@@ -1,5 +1,7 @@
 """mx.matmul, and padding to tensor-core tiles: python -m benchmarks.matmul"""
 
+import functools
+
 import torch
 from torch.nn import functional
 
@@ -49,7 +51,12 @@ def misaligned_fp8(table, sizes):
         return lambda: mx.matmul(a, b.t(), torch.bfloat16)
 
     aligned = [size + -size % 16 for size in sizes]
+    a, b = (torch.randn(rows, sizes[1], device=table.device).bfloat16() for rows in sizes[::2])
     peers = {f"aligned {aligned}": job(*aligned)}
+    if a.is_cuda or hardware.CPU_HAS_BFLOAT16:
+        peers["unquantized bfloat16"] = lambda: a @ b.t()
+    else:
+        peers["unquantized float32"] = functools.partial(torch.mm, a.float(), b.float().t())
     table.row("FP8, misaligned", sizes, job(*sizes), lambda: peers, agree=anything)
 
 

@@ -123,7 +123,8 @@ def te_layers(table, tokens, features):
         delayed = under(recipe.DelayedScaling())
         padded, aligned = (passes(delayed, layer.weight, rows)[0] for rows in (tokens - 1, tokens))
         name, shape = "te.Linear, one token short", (tokens, features)
-        table.row(name, shape, padded, lambda: {"aligned": aligned}, agree=anything)
+        peers = {"aligned": aligned, "unquantized": passes(layer, layer.weight, tokens - 1)[0]}
+        table.row(name, shape, padded, peers.copy, agree=anything)
 
 
 def pass_through_microseconds():
