@@ -1,14 +1,15 @@
-"""Places where TE's own Python would be silently wrong on the paths that the overlay opens."""
+"""Places where TE's own Python goes wrong, mostly silently, on the paths that the overlay opens."""
 
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from te_overlay.overrides.patching.patch import Function, NotApplicable, Patch
+from te_overlay.overrides.patching.patch import Function, NotApplicable, Patch, Supplied
 from te_overlay.overrides.te import without_gpu
 from te_overlay.overrides.te.types import TE_PYTORCH
 
@@ -87,6 +88,19 @@ def _count_operations(te_has_modules: Function) -> Function:
     return has_te_modules
 
 
+_IS_CHECKPOINTED = "is_fp8_activation_recompute_enabled"
+
+
+def _save_the_same_twice(module: ModuleType) -> Supplied:
+    """A checkpoint's first pass adds the weight's columns, and the second may not.
+
+    Non-reentrant passes must save the same tensors. Other modules ask for other reasons.
+    """
+    is_checkpointed = getattr(module, _IS_CHECKPOINTED)
+    is_reentrant = sys.modules[f"{TE_PYTORCH}.distributed"].use_reentrant_activation_recompute
+    return Supplied(module, _IS_CHECKPOINTED, lambda: is_checkpointed() and is_reentrant())
+
+
 def _pair_quantizers(te_reset: Function) -> Function:
     """Without roles, TE makes each third quantizer a weight's. GroupedLinear's is each second."""
     grouped = getattr(sys.modules[f"{TE_PYTORCH}.ops"], "GroupedLinear", None)
@@ -120,6 +134,10 @@ TE1 = [
 TE2 = [
     *_SHARED,
     Patch(f"{TE_PYTORCH}.distributed", "has_te_modules", _count_operations),
+    *(
+        Patch(f"{TE_PYTORCH}.module.{name}", _IS_CHECKPOINTED, change=_save_the_same_twice)
+        for name in ("linear", "grouped_linear")
+    ),
     Patch(f"{TE_PYTORCH}.ops.op", "BasicOperation.reset_recipe_state", _pair_quantizers),
     Patch(_ADAM, "FusedAdam.initialize_state", _refuse_remainders),
     Patch(

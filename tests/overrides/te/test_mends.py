@@ -1,4 +1,4 @@
-"""What TE's own Python would get silently wrong."""
+"""What TE's own Python would get wrong."""
 
 import pytest
 import torch
@@ -90,6 +90,35 @@ def test_checkpointed_operations_are_recomputed_under_the_recipe(te, recipe, is_
             result = run()
         result.square().sum().backward()
     assert torch.equal(first.grad, second.grad)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("is_first", [None, True])
+@pytest.mark.parametrize("unneeded", ["input", "weights", "high_precision", "dequantized"])
+def test_a_checkpoint_saves_the_same_in_both_passes(te, recipe, is_first, unneeded):
+    options = {} if unneeded in ("input", "weights") else {"backward_override": unneeded}
+    if options and (recipe == "delayed" or not hasattr(make_recipe(recipe), "backward_override")):
+        pytest.skip("this recipe cannot override the backward pass")
+
+    def gradients(run):
+        torch.manual_seed(0)
+        layers = torch.nn.ModuleList([te.Linear(33, 40), te.GroupedLinear(2, 33, 40)])
+        layers.requires_grad_(unneeded != "weights")
+        x = torch.randn(19, 33, requires_grad=unneeded != "input")
+        with autocast(te, make_recipe(recipe, **options)):
+            y = run(
+                lambda x: (
+                    layers[0](x, is_first_microbatch=is_first)
+                    * layers[1](x, [7, 12], is_first_microbatch=is_first)
+                ),
+                x,
+            )
+        return torch.autograd.grad(
+            y.sum(), [t for t in (x, *layers.parameters()) if t.requires_grad]
+        )
+
+    found = gradients(lambda body, x: te.checkpoint(body, x, use_reentrant=False))
+    torch.testing.assert_close(found, gradients(lambda body, x: body(x)), rtol=0, atol=0)
 
 
 @needs_te(2)
