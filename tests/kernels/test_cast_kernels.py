@@ -146,6 +146,19 @@ def test_amax_follows_te(device, values, stored, expected):
     assert_same(amax, torch.tensor([expected, -7.0]))
 
 
+@pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.parametrize("hider", [NAN, -INF])
+def test_no_special_value_hides_the_largest_number(device, dtype, hider):
+    for distance in (1, 8, 32, 64):
+        x = torch.ones(300, dtype=dtype, device=device)
+        x[101], x[101 + distance] = -3, hider
+        amaxes = torch.zeros(3, 1, device=device)
+        cast(x, amax=amaxes[0])
+        ops.measure(x, name_of(dtype), amaxes[1], True)
+        ops.measure(x, name_of(dtype), amaxes[2], False)
+        assert_same(amaxes[:, 0], torch.tensor([INF if hider == -INF else 3, 3, abs(hider)]))
+
+
 @pytest.mark.parametrize(
     ("flag", "runs"), [([], True), ([0.0], True), ([2.0], True), ([1.0], False)]
 )

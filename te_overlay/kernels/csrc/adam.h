@@ -138,18 +138,22 @@ HOST_DEVICE F round_by_noise(F value, UnsignedLike<F> noise) {
   return as_float(at_least(dithered, as_int(value)) & ~kMask);
 }
 
-// A step has three parts, so that a CPU can run each as a loop with a short chain of dependencies.
-// In this one, `variance` is as M stores it. It returns the update's denominator.
+// A step has three parts, so that a CPU can run each in a loop with short chains of dependencies.
+// `variance` is as M stores it.
 template <Moments M, class F>
-HOST_DEVICE F update_moments(F& momentum, F& variance, F weight, F gradient, const AdamSettings& s,
-                             const AdamScales& k) {
+HOST_DEVICE void update_moments(F& momentum, F& variance, F weight, F gradient,
+                                const AdamSettings& s, const AdamScales& k) {
   const F g = multiply_add(weight, k.l2, gradient);
   const F old = M == Moments::kRootVariance ? variance * variance : variance;
   momentum = multiply_add(momentum, s.beta1, g * s.one_minus_beta1);
   variance = multiply_add(g * s.one_minus_beta2, g, old * s.beta2);
-  const F root = Lanes<sizeof(F)>::sqrt(variance);
-  if constexpr (M == Moments::kRootVariance) variance = root;
-  return root + s.epsilon;
+  if constexpr (M == Moments::kRootVariance) variance = Lanes<sizeof(F)>::sqrt(variance);
+}
+
+template <Moments M, class F>
+HOST_DEVICE F quotient_of(F momentum, F variance, const AdamSettings& s) {
+  const F root = M == Moments::kRootVariance ? variance : Lanes<sizeof(F)>::sqrt(variance);
+  return momentum / (root + s.epsilon);
 }
 
 // The result is a value that float16 holds.

@@ -95,15 +95,24 @@ HOST_DEVICE IntLike<F> magnitude_bits(F value) {
   return as_int(value) & kMagnitudeBits;
 }
 
-// The nearest code, ties to even, of a non-negative float32 bit pattern. Saturates.
+// The bits of a float32 whose last place is one step of the format, in a magnitude's binade.
+template <class I>
+HOST_DEVICE I grid_for(I magnitude, Minifloat format) {
+  return at_least(magnitude & kInfinityBits, format.min_normal()) + (format.dropped_bits() << 23);
+}
+
+// Those bits, plus the nearest number of steps, ties to even. The adder does the rounding.
+template <class I>
+HOST_DEVICE I steps_on_grid(I magnitude, Minifloat format) {
+  return as_int(as_float(magnitude) + as_float(grid_for(magnitude, format)));
+}
+
+// The nearest code of a non-negative float32 bit pattern. Saturates.
 template <class I>
 HOST_DEVICE I encode_magnitude(I magnitude, Minifloat format) {
-  const I clamped = at_most(magnitude, format.max());
-  const I binade = at_least(clamped & kInfinityBits, format.min_normal());
-  // One step of `grid` is one step of the format in this binade, so the adder does the rounding.
-  const I grid = binade + (format.dropped_bits() << 23);
-  const I steps = as_int(as_float(clamped) + as_float(grid)) - grid;
-  return steps + ((binade - format.min_normal()) >> format.dropped_bits());
+  const I clamped = at_most(magnitude, format.max()), grid = grid_for(clamped, format);
+  const I binades = (grid - grid_for(0, format)) >> format.dropped_bits();
+  return steps_on_grid(clamped, format) - grid + binades;
 }
 
 template <class F>
@@ -114,6 +123,13 @@ HOST_DEVICE IntLike<F> encode_minifloat(F value, Minifloat format) {
   return magnitude > kInfinityBits ? splat<I>(format.nan_code) : code;
 }
 
+// For any value but NaN.
+template <class F>
+HOST_DEVICE IntLike<F> round_to_bfloat16(F value) {
+  const auto bits = bit_cast<UnsignedLike<F>>(value);
+  return bit_cast<IntLike<F>>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+}
+
 // The code of `value` in the low bits of each lane.
 template <Format Target, class F>
 HOST_DEVICE IntLike<F> encode(F value) {
@@ -121,9 +137,7 @@ HOST_DEVICE IntLike<F> encode(F value) {
   if constexpr (Target == Format::kFloat32) {
     return value != value ? splat<I>(kNaNBits) : as_int(value);
   } else if constexpr (Target == Format::kBFloat16) {
-    const auto bits = bit_cast<UnsignedLike<F>>(value);
-    const I rounded = bit_cast<I>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
-    return value != value ? splat<I>(kNaNBits >> 16) : rounded;
+    return value != value ? splat<I>(kNaNBits >> 16) : round_to_bfloat16(value);
   } else {
     return encode_minifloat(value, minifloat(Target));
   }
@@ -137,19 +151,23 @@ HOST_DEVICE FloatLike<I> decode_magnitude(I code, Minifloat format) {
   return at_most(if_normal, if_normal + if_normal - as_float(format.min_normal()));
 }
 
-// Every element format fits inside float16, which hardware widens in one instruction.
-// The result stands for the element's value divided by `half_to_element<Source>()`.
+// Every element format fits inside float16, which hardware widens in one instruction. The code's
+// byte comes sign-extended. The result stands for its value divided by `half_to_element<Source>()`.
 template <Format Source, class Word>
 HOST_DEVICE Word embed_in_half(Word code) {
   constexpr Minifloat format = minifloat(Source);
   constexpr uint16_t kSign = format.sign();
+  if constexpr (Source == Format::kE5M2) return code << 8;
   if constexpr (Source == Format::kE4M3) {
-    const Word half = (code + (code & kSign)) << 7;
-    return half | ((half + 0x80) & 0x4000);  // Only NaN carries into the exponent's fifth bit.
+    // This clears the sign's copy in the exponent's fifth bit, into which only NaN carries.
+    const Word half = code << 7;
+    return half ^ ((half + 0x80) & 0x4000);
   }
   const Word magnitude = code & (kSign - 1);
   return magnitude << (10 - format.mantissa_bits) | (code & kSign) << (16 - format.bits());
 }
+
+HOST_DEVICE int32_t sign_extended(int32_t byte) { return static_cast<int8_t>(byte) & 0xFFFF; }
 
 template <Format Source>
 HOST_DEVICE float half_to_element() {
@@ -168,7 +186,8 @@ HOST_DEVICE FloatLike<I> decode(I code) {
     const I bits = magnitude >= 0x7C00 ? (magnitude << 13) | kInfinityBits : finite;
     return as_float(bits | (code & 0x8000) << 16);
   } else {
-    return decode<Format::kFloat16>(embed_in_half<Source>(code)) * half_to_element<Source>();
+    return decode<Format::kFloat16>(embed_in_half<Source>(sign_extended(code))) *
+           half_to_element<Source>();
   }
 }
 

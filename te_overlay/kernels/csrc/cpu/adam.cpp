@@ -16,7 +16,7 @@ constexpr int64_t kBlocksPerRun = 256;
 template <class T>
 HOST_DEVICE void load_pair(const T* from, float factor, Floats* two) {
   if constexpr (sizeof(T) == 1) {
-    widen_halves(embed_in_half<Format::kE4M3>(load_bytes_as_words(from)), two);
+    widen_halves(embed_in_half<Format::kE4M3>(load_sign_extended(from)), two);
   } else {
     for (int i = 0; i < 2; ++i) {
       const T* at = from + i * kLanes;
@@ -55,11 +55,13 @@ class Part {
       values = static_cast<T*>(memcpy(padded_, real_, count * sizeof(T)));
       memset(padded_ + count, 0, (-count & (kAdamBlock - 1)) * sizeof(T));
     }
-    int32_t codes[kBatchBlocks] = {};
-    for (int i = 0; IsPadded && i < blocks(); ++i) codes[i] = scales_[i];
+    uint8_t few[kBatchBlocks] = {};
+    const uint8_t* codes = scales_;
+    if (IsPadded && blocks() < kBatchBlocks)
+      codes = static_cast<uint8_t*>(memcpy(few, codes, blocks()));
     for (int i = 0; i < kBatchBlocks; i += kLanes) {
-      store(factors + i,
-            IsPadded ? AdamScaleRule<T>{}.from_half(load<Ints>(codes + i)) : splat<Floats>(1.0f));
+      store(factors + i, IsPadded ? AdamScaleRule<T>{}.from_half(load_low_bytes<1>(codes + i))
+                                  : splat<Floats>(1.0f));
     }
   }
 
@@ -104,8 +106,9 @@ __attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamS
   const Part<G> gradient(tensor.gradient, block, element, count);
   const int blocks = weight.blocks();
 
-  Floats w[kBatch / kLanes], m[kBatch / kLanes], v[kBatch / kLanes], below[kBatch / kLanes];
-  Ints largest_m[kBatchBlocks] = {}, largest_v[kBatchBlocks] = {};
+  Floats w[kBatch / kLanes], m[kBatch / kLanes], v[kBatch / kLanes], update[kBatch / kLanes];
+  Ints largest_m[kBatchBlocks], largest_v[kBatchBlocks];
+  for (int b = blocks; b < kBatchBlocks; ++b) largest_m[b] = largest_v[b] = Ints{};
   for (int b = 0; b < blocks; ++b) {
     const float to_gradient = gradient.factors[b] * k.gradient;
     Ints of_m = {}, of_v = {};
@@ -118,7 +121,7 @@ __attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamS
       load_pair(variance.values + at, variance.factors[b], v + i);
       load_pair(gradient.values + at, to_gradient, g);
       UNROLLED for (int j = i; j < i + 2; ++j) {
-        below[j] = update_moments<M>(m[j], v[j], w[j], g[j - i], s, k);
+        update_moments<M>(m[j], v[j], w[j], g[j - i], s, k);
         of_m = at_least(magnitude_bits(m[j]), of_m), of_v = at_least(magnitude_bits(v[j]), of_v);
       }
     }
@@ -126,9 +129,10 @@ __attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamS
   }
   momentum.choose_scales(largest_m), variance.choose_scales(largest_v);
 
-  UnsignedLike<Floats> noise;
-  for (int i = 0; i < kLanes; ++i) noise[i] = first_noise(0, i);
-  noise += first_noise(tensor.seed, block * kAdamBlock);
+  Unsigneds first;
+  for (int i = 0; i < kLanes; ++i) first[i] = first_noise(0, i);
+  first += first_noise(tensor.seed, block * kAdamBlock);
+  Unsigneds noise = first;
   for (int i = 0; i < blocks * kParts; ++i, noise += kLanes * kNoiseStep) {
     // Only the first loop reads memory, which would otherwise idle from here on.
     if (i % kParts == 0) {
@@ -136,17 +140,21 @@ __attribute__((noinline)) Words step_batch(const AdamTensor& tensor, const AdamS
       weight.prefetch_next(at), momentum.prefetch_next(at);
       variance.prefetch_next(at), gradient.prefetch_next(at);
     }
-    w[i] = updated_weight(w[i], m[i] / below[i], noise, s, k);
+    update[i] = quotient_of<M>(m[i], v[i], s);
     if constexpr (M != Moments::kFloat32) {
       v[i] = low_bit_variance<V>(v[i] * variance.factors[i / kParts], noise);
     }
   }
 
+  noise = first;
   Words word_noise, largest = {};
   for (int i = 0; i < kPair; ++i) word_noise[i] = first_word_noise(0, i);
   word_noise += first_word_noise(tensor.seed, block * kAdamBlock);
   for (int i = 0, at = 0; i < blocks * kParts; i += 2, at += kPair) {
     const float factor = M == Moments::kFloat32 ? 1.0f : momentum.factors[i / kParts];
+    UNROLLED for (int j = i; j < i + 2; ++j, noise += kLanes * kNoiseStep) {
+      w[j] = updated_weight(w[j], update[j], noise, s, k);
+    }
     store_pair(weight.values + at, w[i], w[i + 1], Words{});
     store_pair(momentum.values + at, m[i] * factor, m[i + 1] * factor, word_noise);
     store_pair(variance.values + at, v[i], v[i + 1], Words{});

@@ -1,4 +1,6 @@
 // Casts with one scale per tensor: to FP8, back, and transposed.
+#include <algorithm>
+
 #include "../kernels.h"
 #include "byte_tile.h"
 #include "parallel.h"
@@ -6,33 +8,75 @@
 namespace te_overlay {
 namespace {
 
+// What one thread has measured.
+struct Measurement {
+  bool is_wanted, skips_infinities;
+  Amax<Floats> amax;
+};
+
+// Finds the largest magnitudes without decoding, because codes have the order of their values.
+template <Format Source>
+struct Largest {
+  using In = Storage<Source>;
+  static constexpr int kStep = std::min<int>(kGroup, sizeof(Ints) / sizeof(In));
+  typedef In Codes __attribute__((vector_size(kStep * sizeof(In))));
+
+  static HOST_DEVICE Codes of_group(const In* group) {
+    constexpr In kMagnitude = In(-1) >> 1;
+    Codes largest = {};
+    UNROLLED for (int at = 0; at < kGroup; at += kStep) {
+      largest = at_least(load<Codes>(group + at) & kMagnitude, largest);
+    }
+    return largest;
+  }
+
+  // A NaN or an infinity may hide a number that counts, so `values` are then read again.
+  __attribute__((noinline)) static void report(Codes largest, const In* values, int64_t count,
+                                               Measurement& to) {
+    In codes[kGroup];
+    UNROLLED for (int at = 0; at < kGroup; at += kStep) store(codes + at, largest);
+    const Group group = load_group<Source>(codes);
+    Floats zero_or_nan = {};
+    FOR_EACH_PART(part) zero_or_nan += group.parts[part] * 0.0f;
+    if (!has_nan(zero_or_nan, zero_or_nan)) {
+      FOR_EACH_PART(part) to.amax.add(group.parts[part]);
+      return;
+    }
+    for (int64_t i = 0; i < count; i += kGroup) {
+      for (Floats part : load_group<Source>(values + i).parts) {
+        to.amax.add(to.skips_infinities ? finite_or_zero(part) : part);
+      }
+    }
+  }
+};
+
 // Converts `count` elements of one row.
 using RowKernel = void (*)(const void* in, int64_t in_stride, void* out, int64_t out_stride,
-                           int64_t count, float scale, Amax<Floats>& amax);
+                           int64_t count, float scale, Measurement&);
 
-template <Format Source, Format Target, bool FiniteOnly = false>
+template <Format Source, Format Target>
 void convert_row(const void* in, int64_t in_stride, void* out, int64_t out_stride, int64_t count,
-                 float scale, Amax<Floats>& shared_amax) {
+                 float scale, Measurement& measurement) {
   using In = Storage<Source>;
   using Out = Storage<Target>;
-  in_whole_groups(
-      static_cast<const In*>(in), in_stride, static_cast<Out*>(out), out_stride, count,
-      [&shared_amax, scale](const In* from, Out* to, int64_t padded) {
-        Amax<Floats> amax = shared_amax;
-        for (int64_t i = 0; i < padded; i += kGroup) {
-          Group group = load_group<Source>(from + i);
-          FOR_EACH_PART(part) {
-            amax.add(FiniteOnly ? finite_or_zero(group.parts[part]) : group.parts[part]);
-            group.parts[part] *= scale;
-          }
-          if constexpr (Target != Format::kNone) store_group<Target>(to + i, group);
-        }
-        shared_amax = amax;
-      });
+  in_whole_groups(static_cast<const In*>(in), in_stride, static_cast<Out*>(out), out_stride, count,
+                  [&measurement, scale](const In* from, Out* to, int64_t padded) {
+                    typename Largest<Source>::Codes largest = {};
+                    for (int64_t i = 0; i < padded; i += kGroup) {
+                      largest = at_least(Largest<Source>::of_group(from + i), largest);
+                      if constexpr (Target != Format::kNone) {
+                        Group group = load_group<Source>(from + i);
+                        FOR_EACH_PART(part) group.parts[part] *= scale;
+                        store_group<Target>(to + i, group);
+                      }
+                    }
+                    if (measurement.is_wanted)
+                      Largest<Source>::report(largest, from, padded, measurement);
+                  });
 }
 
 void copy_bytes(const void* in, int64_t in_stride, void* out, int64_t out_stride, int64_t count,
-                float, Amax<Floats>&) {
+                float, Measurement&) {
   copy_strided(static_cast<uint8_t*>(out), out_stride, static_cast<const uint8_t*>(in), in_stride,
                count);
 }
@@ -42,8 +86,7 @@ RowKernel row_kernel(const Convert& job) {
   RowKernel kernel = nullptr;
   with_tensor_format(job.source, [&](auto source) {
     constexpr Format kSource = decltype(source)::value;
-    kernel = job.amax_of == AmaxOf::kFiniteNumbers ? convert_row<kSource, Format::kNone, true>
-                                                   : convert_row<kSource, Format::kNone>;
+    kernel = convert_row<kSource, Format::kNone>;
     with_tensor_format(
         job.target, [&](auto target) { kernel = convert_row<kSource, decltype(target)::value>; });
   });
@@ -62,7 +105,10 @@ class Converter {
   static constexpr int kTileRows = 128, kTileColumns = 256;
 
   explicit Converter(const Convert& job)
-      : job_(job), kernel_(row_kernel(job)), scale_(job.scale ? *job.scale : 1.0f) {}
+      : job_(job),
+        kernel_(row_kernel(job)),
+        scale_(job.scale ? *job.scale : 1.0f),
+        measurement_{job.amax != nullptr, job.amax_of == AmaxOf::kFiniteNumbers, {}} {}
 
   void convert_runs(int64_t begin, int64_t end) {
     const int64_t runs_per_row = ceil_div(job_.columns, kRun);
@@ -70,7 +116,7 @@ class Converter {
       const int64_t row = run / runs_per_row, column = run % runs_per_row * kRun;
       kernel_(address(job_.input, job_.source, row, column), job_.input.column_stride,
               address(job_.output, job_.target, row, column), job_.output.column_stride,
-              at_most(job_.columns - column, kRun), scale_, amax_);
+              at_most(job_.columns - column, kRun), scale_, measurement_);
     }
   }
 
@@ -82,7 +128,7 @@ class Converter {
   }
 
   void report(bool first) const {
-    if (job_.amax) raise_to(job_.amax, largest_lane(amax_.result(job_.amax_of)));
+    if (job_.amax) raise_to(job_.amax, largest_lane(measurement_.amax.result(job_.amax_of)));
     if (job_.scale_inv && first) *job_.scale_inv = 1.0f / scale_;
   }
 
@@ -102,7 +148,7 @@ class Converter {
         }
       }
       kernel_(address(job_.input, job_.source, top + row, left), job_.input.column_stride,
-              tile.bytes[row], 1, columns, scale_, amax_);
+              tile.bytes[row], 1, columns, scale_, measurement_);
       if (job_.output.data) {
         copy_row<kTileColumns>(job_.output.at<uint8_t>(top + row, left), job_.output.column_stride,
                                tile.bytes[row], 1, columns);
@@ -118,7 +164,7 @@ class Converter {
   const Convert& job_;
   const RowKernel kernel_;
   const float scale_;
-  Amax<Floats> amax_;
+  Measurement measurement_;
 };
 
 }  // namespace

@@ -52,7 +52,7 @@ HOST_DEVICE Group load_group(const Storage<Source>* from) {
     } else if constexpr (Source == Format::kFloat16) {
       group.parts[part] = widen_half(load<HalfWords>(at));
     } else if (part % 2 == 0) {
-      widen_halves(embed_in_half<Source>(load_bytes_as_words(at)), group.parts + part);
+      widen_halves(embed_in_half<Source>(load_sign_extended(at)), group.parts + part);
       group.parts[part] *= half_to_element<Source>();
       group.parts[part + 1] *= half_to_element<Source>();
     }
@@ -60,34 +60,69 @@ HOST_DEVICE Group load_group(const Storage<Source>* from) {
   return group;
 }
 
-template <class T>
-HOST_DEVICE void store_codes(T* to, const Ints (&codes)[kParts]) {
-  FOR_EACH_PART(part) {
-    T* at = to + part * kLanes;
-    if constexpr (sizeof(T) == 4) {
-      store(at, codes[part]);
-    } else if constexpr (sizeof(T) == 2) {
-      if (part % 2 == 0) store(at, narrow(codes[part], codes[part + 1]));
-    } else {
-      if (part == 0) store_32_as_bytes(at, codes);
-    }
+// `encode` for two vectors, with everything after the rounding done on 16 bits. A sign is the
+// word's own.
+template <Format Target>
+HOST_DEVICE void encode_pair(const Floats* two, Words& magnitudes, Words& signs) {
+  constexpr Minifloat format = minifloat(Target);
+  constexpr int kSpare = 7 - format.mantissa_bits;  // Below the exponent, in a float32's high half.
+  Ints sums[2];
+  UNROLLED for (int i = 0; i < 2; ++i) {
+    const Ints clamped = at_most(magnitude_bits(two[i]), format.max());
+    sums[i] = add_halves(steps_on_grid(clamped, format), 1 << kSpare);
+  }
+  magnitudes = (pack(sums[0], sums[1]) - uint16_t(grid_for(0, format) >> 16)) >> kSpare;
+  signs = pack(as_int(two[0]), as_int(two[1]));
+  if (__builtin_expect(has_nan(two[0], two[1]), false)) {
+    const Words is_nan = pack(two[0] != two[0], two[1] != two[1]);
+    magnitudes = (magnitudes & ~is_nan) | (is_nan & uint16_t{format.nan_code}), signs &= ~is_nan;
   }
 }
 
 template <Format Target>
-HOST_DEVICE void store_group(Storage<Target>* to, const Group& group) {
-#ifdef TE_OVERLAY_HARDWARE_HALF
-  if constexpr (Target == Format::kFloat16) {
-    FOR_EACH_PART(part) {
-      store(to + part * kLanes,
-            float_to_half(as_float(encode<Format::kFloat32>(group.parts[part]))));
+HOST_DEVICE void store_bytes(uint8_t* to, const Group& group) {
+  constexpr int kPairs = kParts > 2 ? 2 : 1;  // in one store
+  UNROLLED for (int part = 0; part < kParts; part += 2 * kPairs) {
+    Words magnitudes[kPairs], signs[kPairs];
+    UNROLLED for (int i = 0; i < kPairs; ++i) {
+      encode_pair<Target>(group.parts + part + 2 * i, magnitudes[i], signs[i]);
     }
-    return;
+    const Words high_bits = Words(pack(signs[0], signs[kPairs - 1]) & 0x80);
+    const WideBytes sign = WideBytes(high_bits >> (8 - minifloat(Target).bits()));
+    store_packed(to + part * kLanes, pack(magnitudes[0], magnitudes[kPairs - 1]) | sign);
   }
+}
+
+HOST_DEVICE Words narrow_to_bfloat16(Floats low, Floats high) {
+#ifdef TE_OVERLAY_BFLOAT16_PRODUCTS
+  if (__builtin_expect(!has_nan_or_subnormal(low, high), true))
+    return Words(to_bfloat16_pairs(low, high));
+#else
+  if (__builtin_expect(!has_nan(low, high), true))
+    return narrow(round_to_bfloat16(low), round_to_bfloat16(high));
 #endif
-  Ints codes[kParts];
-  FOR_EACH_PART(part) codes[part] = encode<Target>(group.parts[part]);
-  store_codes(to, codes);
+  return narrow(encode<Format::kBFloat16>(low), encode<Format::kBFloat16>(high));
+}
+
+template <Format Target>
+HOST_DEVICE void store_group(Storage<Target>* to, const Group& group) {
+  if constexpr (storage_bytes(Target) == 1) {
+    store_bytes<Target>(to, group);
+  } else {
+    const auto with_one_nan = [](Floats value) {
+      return as_float(encode<Format::kFloat32>(value));
+    };
+    FOR_EACH_PART(part) {
+      const Floats* at = group.parts + part;
+      if (Target == Format::kFloat32) {
+        store(to + part * kLanes, with_one_nan(at[0]));
+      } else if (part % 2 == 0) {
+        store(to + part * kLanes, Target == Format::kBFloat16
+                                      ? narrow_to_bfloat16(at[0], at[1])
+                                      : narrow_to_halves(with_one_nan(at[0]), with_one_nan(at[1])));
+      }
+    }
+  }
 }
 
 template <class T>

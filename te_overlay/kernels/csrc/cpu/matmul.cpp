@@ -66,7 +66,8 @@ constexpr int kFewRows = kLanes == 16 ? 7 : 4;  // More would fill half a vector
 template <Format Element, int Rows>
 void sum_rows(const CodedRow (&matrix)[2], const uint32_t* input, int64_t length, int shift,
               float (&sums)[kFewRows][2]) {
-  constexpr int kSums = Rows ? Rows : 1, kChains = kSums <= 2 ? 4 / kSums : 1, kAhead = 2048;
+  constexpr int kSums = Rows ? Rows : 1, kAhead = 2048;
+  constexpr int kChains = std::max((kLanes == 8 ? 2 : 4) / kSums, 1);  // AVX2 has few registers.
   constexpr int kStep = Decoder<Element>::kStep, kBits = Element == Format::kE2M1 ? 4 : 8;
   const Decoder<Element> decoder(shift);
   Floats totals[kSums][2][kChains] = {};

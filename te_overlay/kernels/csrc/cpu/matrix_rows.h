@@ -28,7 +28,7 @@ class ByteDecoder {
   // Vectors `index` and `index + 1` of the step that starts at `at`.
   HOST_DEVICE void decode(CodedRow row, int64_t at, int index, Floats* two) const {
     at += index * kLanes;
-    widen_halves(embed_in_half<Element>(load_bytes_as_words(row.codes + at)), two);
+    widen_halves(embed_in_half<Element>(load_sign_extended(row.codes + at)), two);
     two[0] *= row.factors[at >> shift_];
     two[1] *= row.factors[(at + (kLanes & 16)) >> shift_];
   }

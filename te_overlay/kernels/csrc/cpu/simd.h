@@ -1,7 +1,9 @@
 // The compiler's vector types, and the few moves between lanes that it does not find by itself.
 //
 // Each file in isa/ has the same functions. `narrow` keeps the order of lanes, and needs values
-// that fit the narrower type. `look_up` and `zip_half` work within each 16 bytes of a vector.
+// that fit the narrower type. `pack` saturates signed values, and leaves the order to
+// `store_packed`, which stores at most 32 bytes that were packed twice. `look_up` and `zip_half`
+// work within each 16 bytes of a vector.
 #pragma once
 
 #if defined(__SSE2__)

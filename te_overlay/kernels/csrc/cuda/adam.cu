@@ -31,9 +31,10 @@ class Part {
     Values<Count> values;
     UNROLLED for (int i = 0; i < Count; ++i) {
       const int32_t bits = stored_.get(i);
-      values.at[i] = factor * (sizeof(T) == 4   ? as_float(bits)
-                               : sizeof(T) == 2 ? widen_half(bits)
-                                                : widen_half(embed_in_half<Format::kE4M3>(bits)));
+      values.at[i] = factor * (sizeof(T) == 4 ? as_float(bits)
+                               : sizeof(T) == 2
+                                   ? widen_half(bits)
+                                   : widen_half(embed_in_half<Format::kE4M3>(sign_extended(bits))));
     }
     return values;
   }
@@ -87,8 +88,8 @@ __device__ __forceinline__ int32_t step_at(const Place& place, const AdamTensor&
 
   const auto noise = [&](int i) { return first_noise(tensor.seed, place.padded_element + i); };
   UNROLLED for (int i = 0; i < Count; ++i) {
-    const float denominator = update_moments<M>(m.at[i], v.at[i], w.at[i], g.at[i], s, k);
-    w.at[i] = updated_weight(w.at[i], m.at[i] / denominator, noise(i), s, k);
+    update_moments<M>(m.at[i], v.at[i], w.at[i], g.at[i], s, k);
+    w.at[i] = updated_weight(w.at[i], quotient_of<M>(m.at[i], v.at[i], s), noise(i), s, k);
   }
   momentum.scale(m), variance.scale(v);
   if constexpr (M != Moments::kFloat32) {

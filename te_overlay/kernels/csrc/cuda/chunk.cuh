@@ -159,7 +159,8 @@ __device__ __forceinline__ Values<Count> decode_chunk(const Chunk<Storage<Source
       values.at[i] = widen_half(halves.x);
       values.at[i + 1] = widen_half(halves.y);
     } else {
-      values.at[i] = widen_half(embed_in_half<Source>(code)) * half_to_element<Source>();
+      values.at[i] =
+          widen_half(embed_in_half<Source>(sign_extended(code))) * half_to_element<Source>();
     }
   }
   return values;

@@ -10,8 +10,9 @@ struct Counted {
   int64_t count;
 };
 
+// Without a number of blocks, the compiler may spill to save a few registers.
 template <class Task>
-__global__ void __launch_bounds__(kThreads) each(const __grid_constant__ Counted<Task> job) {
+__global__ void __launch_bounds__(kThreads, 2) each(const __grid_constant__ Counted<Task> job) {
   for (int64_t index = thread_in_grid(); index < job.count; index += threads_in_grid()) {
     job.task(index);
   }

@@ -28,8 +28,8 @@ inline Words join(HalfWords low, HalfWords high) {
   return Words(_mm256_set_m128i(__m128i(high), __m128i(low)));
 }
 
-inline Words load_bytes_as_words(const uint8_t* from) {
-  return Words(_mm256_cvtepu8_epi16(load<__m128i>(from)));
+inline Words load_sign_extended(const uint8_t* from) {
+  return Words(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
 inline void store_words_as_bytes(uint8_t* to, Words words) {
@@ -37,11 +37,21 @@ inline void store_words_as_bytes(uint8_t* to, Words words) {
                              _mm256_extracti128_si256(__m256i(words), 1)));
 }
 
-inline void store_32_as_bytes(uint8_t* to, const Ints* four) {
-  const __m256i low = _mm256_packus_epi32(__m256i(four[0]), __m256i(four[1]));
-  const __m256i high = _mm256_packus_epi32(__m256i(four[2]), __m256i(four[3]));
-  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-  store(to, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), order));
+inline Words pack(Ints a, Ints b) { return Words(_mm256_packs_epi32(__m256i(a), __m256i(b))); }
+inline WideBytes pack(Words a, Words b) {
+  return WideBytes(_mm256_packs_epi16(__m256i(a), __m256i(b)));
+}
+
+inline void store_packed(uint8_t* to, WideBytes bytes) {
+  store(to, _mm256_permutevar8x32_epi32(__m256i(bytes), __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
+inline Ints add_halves(Ints pairs, int weight_of_low) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi32(1 << 16 | weight_of_low)));
+}
+
+inline bool has_nan(Floats a, Floats b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
 }
 
 // Between lanes, and the low `Count` bytes of each lying side by side in memory.
@@ -62,6 +72,7 @@ inline void store_low_bytes(uint8_t* to, Ints lanes) {
 
 template <int Count>
 inline Ints load_low_bytes(const uint8_t* from) {
+  if constexpr (Count == 1) return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
   if constexpr (Count == 2) return widen(load<HalfWords>(from));
   if constexpr (Count == 4) return load<Ints>(from);
   const __m128i order = _mm_setr_epi8(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0);

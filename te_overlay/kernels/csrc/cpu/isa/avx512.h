@@ -29,20 +29,29 @@ inline Words join(HalfWords low, HalfWords high) {
   return Words(_mm512_inserti64x4(_mm512_castsi256_si512(__m256i(low)), __m256i(high), 1));
 }
 
-inline Words load_bytes_as_words(const uint8_t* from) {
-  return Words(_mm512_cvtepu8_epi16(load<__m256i>(from)));
+inline Words load_sign_extended(const uint8_t* from) {
+  return Words(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 
 inline void store_words_as_bytes(uint8_t* to, Words words) {
   store(to, _mm512_cvtepi16_epi8(__m512i(words)));
 }
 
-inline void store_32_as_bytes(uint8_t* to, const Ints* two) {
-  const __m512i words = _mm512_packus_epi32(__m512i(two[0]), __m512i(two[1]));
-  const __m512i order = __m512i(Ints{0, 4, 8, 12, 1, 5, 9, 13});
-  store(to,
-        _mm512_castsi512_si256(_mm512_permutexvar_epi32(order, _mm512_packus_epi16(words, words))));
+inline Words pack(Ints a, Ints b) { return Words(_mm512_packs_epi32(__m512i(a), __m512i(b))); }
+inline WideBytes pack(Words a, Words b) {
+  return WideBytes(_mm512_packs_epi16(__m512i(a), __m512i(b)));
 }
+
+inline void store_packed(uint8_t* to, WideBytes bytes) {
+  const __m512i order = __m512i(Ints{0, 4, 8, 12, 1, 5, 9, 13});
+  store(to, _mm512_castsi512_si256(_mm512_permutexvar_epi32(order, __m512i(bytes))));
+}
+
+inline Ints add_halves(Ints pairs, int weight_of_low) {
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi32(1 << 16 | weight_of_low)));
+}
+
+inline bool has_nan(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
 
 template <int Count>
 inline void store_low_bytes(uint8_t* to, Ints lanes) {
@@ -60,6 +69,7 @@ inline void store_low_bytes(uint8_t* to, Ints lanes) {
 
 template <int Count>
 inline Ints load_low_bytes(const uint8_t* from) {
+  if constexpr (Count == 1) return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from)));
   if constexpr (Count == 2) return widen(load<HalfWords>(from));
   if constexpr (Count == 4) return load<Ints>(from);
   const __m128i order = _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1);
@@ -90,6 +100,12 @@ inline Ints zip_half(WideBytes a, WideBytes b, int half) {
 
 #ifdef __AVX512BF16__
 #define TE_OVERLAY_BFLOAT16_PRODUCTS
+
+inline bool has_nan_or_subnormal(Floats a, Floats b) {
+  constexpr int kClasses = 0xA1;
+  return !_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, kClasses),
+                              _mm512_fpclass_ps_mask(b, kClasses));
+}
 
 // Both of these take subnormal numbers for zero.
 inline Ints to_bfloat16_pairs(Floats low, Floats high) {

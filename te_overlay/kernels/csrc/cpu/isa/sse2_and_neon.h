@@ -17,6 +17,15 @@ inline HalfWords float_to_half(Floats value) { return HalfWords(vcvt_f16_f32(flo
 inline WideBytes look_up(WideBytes table, WideBytes indices) {
   return WideBytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 }
+
+inline Words pack(Ints a, Ints b) {
+  return Words(vqmovn_high_s32(vqmovn_s32(int32x4_t(a)), int32x4_t(b)));
+}
+inline WideBytes pack(Words a, Words b) {
+  return WideBytes(vqmovn_high_s16(vqmovn_s16(int16x8_t(a)), int16x8_t(b)));
+}
+
+inline bool has_nan(Floats a, Floats b) { return vmaxvq_u32(uint32x4_t((a != a) | (b != b))); }
 #else
 inline Floats fused_multiply_add(Floats a, Floats b, Floats c) {
   for (int i = 0; i < kLanes; ++i) c[i] = fmaf(a[i], b[i], c[i]);
@@ -28,9 +37,16 @@ inline WideBytes look_up(WideBytes table, WideBytes indices) {
   for (int i = 0; i < 16; ++i) indices[i] = table[indices[i]];
   return indices;
 }
+
+inline Words pack(Ints a, Ints b) { return Words(_mm_packs_epi32(__m128i(a), __m128i(b))); }
+inline WideBytes pack(Words a, Words b) {
+  return WideBytes(_mm_packs_epi16(__m128i(a), __m128i(b)));
+}
+
+inline bool has_nan(Floats a, Floats b) { return _mm_movemask_ps(_mm_cmpunord_ps(a, b)); }
 #endif
 
-using HalfBytes = uint8_t __attribute__((vector_size(8)));
+using HalfBytes = int8_t __attribute__((vector_size(8)));
 
 inline Ints widen(HalfWords words) { return __builtin_convertvector(words, Ints); }
 
@@ -52,7 +68,7 @@ inline Words join(HalfWords low, HalfWords high) {
   return load<Words>(both);
 }
 
-inline Words load_bytes_as_words(const uint8_t* from) {
+inline Words load_sign_extended(const uint8_t* from) {
   return __builtin_convertvector(load<HalfBytes>(from), Words);
 }
 
@@ -60,8 +76,10 @@ inline void store_words_as_bytes(uint8_t* to, Words words) {
   store(to, __builtin_convertvector(words, HalfBytes));
 }
 
-inline void store_32_as_bytes(uint8_t* to, const Ints* eight) {
-  for (int i = 0; i < 8; i += 2) store_words_as_bytes(to + 4 * i, narrow(eight[i], eight[i + 1]));
+inline void store_packed(uint8_t* to, WideBytes bytes) { store(to, bytes); }
+
+inline Ints add_halves(Ints pairs, int weight_of_low) {
+  return (pairs >> 16) + (pairs & 0xFFFF) * weight_of_low;
 }
 
 template <int Count>
