@@ -6,10 +6,13 @@
 
 namespace te_overlay {
 
-inline void transpose_16x16(const uint8_t* from, int64_t from_stride, uint8_t* to,
+// Transposes 16 columns of as many rows as a Vector has bytes.
+template <class Vector>
+inline void transpose_strip(const uint8_t* from, int64_t from_stride, uint8_t* to,
                             int64_t to_stride) {
-  Bytes rows[16];
-  UNROLLED for (int i = 0; i < 16; ++i) rows[i] = load<Bytes>(from + i * from_stride);
+  Vector rows[16];
+  UNROLLED for (int i = 0; i < 16; ++i)
+      load_pieces(rows[i], from + i * from_stride, 16 * from_stride);
   transpose<16, 1>(rows);
   UNROLLED for (int i = 0; i < 16; ++i) store(to + i * to_stride, rows[i]);
 }
@@ -36,8 +39,8 @@ struct ByteTile {
     // evict each other.
     alignas(kCacheLine) uint8_t strip[16][Rows];
     for (int column = 0; column < columns; column += 16) {
-      for (int row = 0; row < rows; row += 16) {
-        transpose_16x16(&bytes[row][column], Columns, &strip[0][row], Rows);
+      for (int row = 0; row < rows; row += sizeof(WideBytes)) {
+        transpose_strip<WideBytes>(&bytes[row][column], Columns, &strip[0][row], Rows);
       }
       for (int i = 0; i < at_most(columns - column, 16); ++i) emit(column + i, strip[i]);
     }

@@ -133,6 +133,12 @@ class Converter {
   }
 
  private:
+  HOST_DEVICE void prefetch_row(int64_t row, int64_t left) const {
+    const int64_t columns = at_most(job_.columns - left, kTileColumns);
+    prefetch(address(job_.input, job_.source, row, left), columns * storage_bytes(job_.source));
+    if (job_.output.data) prefetch<true>(job_.output.at<uint8_t>(row, left), columns);
+  }
+
   void convert_tile(int64_t top, int64_t left) {
     constexpr int kRowsAhead = 8;
     const int64_t rows = at_most(job_.rows - top, kTileRows);
@@ -140,13 +146,9 @@ class Converter {
     ByteTile<kTileRows, kTileColumns> tile;
     for (int64_t row = 0; row < rows; ++row) {
       // The rows of a tile are too short for the hardware's prefetcher.
-      if (row + kRowsAhead < rows) {
-        prefetch(address(job_.input, job_.source, top + row + kRowsAhead, left),
-                 columns * storage_bytes(job_.source));
-        if (job_.output.data) {
-          prefetch<true>(job_.output.at<uint8_t>(top + row + kRowsAhead, left), columns);
-        }
-      }
+      const int64_t ahead = row + kRowsAhead;
+      ahead < rows ? prefetch_row(top + ahead, left)
+                   : prefetch_row(top + ahead - rows, left + columns);
       kernel_(address(job_.input, job_.source, top + row, left), job_.input.column_stride,
               tile.bytes[row], 1, columns, scale_, measurement_);
       if (job_.output.data) {

@@ -154,8 +154,9 @@ HOST_DEVICE void in_whole_groups(const In* in, int64_t in_stride, Out* out, int6
   }
 }
 
+// Always inlined, because g++ drops a call that does nothing but prefetch.
 template <bool ForWriting = false>
-inline void prefetch(const void* start, int64_t bytes) {
+HOST_DEVICE void prefetch(const void* start, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) {
     __builtin_prefetch(static_cast<const char*>(start) + at, ForWriting, 2);
   }

@@ -18,12 +18,15 @@ constexpr int kPatchElements = 32 * kTile, kMinBlock = 16;
 struct Patch {
   int64_t batch, top, left;
   int rows, columns, width;
+  const void* next;  // Where the input of the following patch starts.
   alignas(kCacheLine) float values[kTile * kTile];
 
   template <Format Source>
   void widen(const Stack& input) {
     using In = Storage<Source>;
     constexpr int kRowsAhead = 16;
+    next = columns == input.columns ? input.at<In>(batch, top + rows, left)
+                                    : input.at<In>(batch, top, left + columns);
     for (int row = 0; row < rows; ++row) {
       if (width == kTile)
         prefetch(input.at<In>(batch, top + row + kRowsAhead, left), sizeof(In[kTile]));
@@ -135,17 +138,23 @@ class Quantizer {
   __attribute__((noinline)) void encode_rows(int64_t first_row, int length) {
     constexpr int kBits = minifloat(Element).bits();
     const Blocks& output = job_.along_rows;
-    const int shift = shift_, width = patch_.width;
+    const int shift = shift_, width = patch_.width, input_bytes = storage_bytes(job_.input.format);
     const bool in_place = kBits == 8 && length % kGroup == 0;
     uint8_t unpacked[kPatchElements];
     for (int row = 0; row < patch_.rows; ++row) {
       uint8_t* to = output.codes_at(first_row + row, patch_.left, kBits);
       if (width == kTile) prefetch<true>(to + 16 * output.row_bytes, kTile * kBits / 8);
       const float* factors = factors_ + (row * width >> shift);
-      encode_run<Element>(
-          in_place ? to : unpacked, patch_.values + row * width, length,
-          [=](int at) { return splat<Floats>(factors[(at & -kMinBlock) >> shift]); },
-          {rule_.divides(), output.seed}, output.noise_position(first_row + row, patch_.left), 1);
+      const char* next =
+          static_cast<const char*>(patch_.next) + row * job_.input.matrix.row_stride * input_bytes;
+      const auto factor_at = [=](int at) {
+        // Memory would otherwise rest while the patch is encoded.
+        if (at % kMinBlock == 0) prefetch(next + at * input_bytes, 1);
+        return splat<Floats>(factors[(at & -kMinBlock) >> shift]);
+      };
+      encode_run<Element>(in_place ? to : unpacked, patch_.values + row * width, length, factor_at,
+                          {rule_.divides(), output.seed},
+                          output.noise_position(first_row + row, patch_.left), 1);
       if (!in_place) pack_row<kBits>(to, unpacked, length);
     }
   }

@@ -60,6 +60,9 @@ inline void zip(Bytes a, Bytes b, Bytes& low, Bytes& high) {
 #endif
 }
 
+// Each 16 bytes of the vector come from `stride` further on.
+inline void load_pieces(Bytes& vector, const uint8_t* from, int64_t) { vector = load<Bytes>(from); }
+
 }  // namespace te_overlay
 
 #if defined(__AVX512BW__)
@@ -81,6 +84,15 @@ struct Lanes<4 * kLanes> {
   static Floats fma(Floats a, Floats b, Floats c) { return fused_multiply_add(a, b, c); }
   static Floats sqrt(Floats value) { return square_root(value); }
 };
+
+#ifdef __AVX2__
+// Within each 16 bytes.
+template <int Unit>
+inline void zip(WideBytes a, WideBytes b, WideBytes& low, WideBytes& high) {
+  static_assert(Unit == 1);
+  low = WideBytes(zip_half(a, b, 0)), high = WideBytes(zip_half(a, b, 1));
+}
+#endif
 
 #define UNROLLED _Pragma("GCC unroll 16")
 

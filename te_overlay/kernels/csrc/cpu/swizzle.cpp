@@ -127,8 +127,8 @@ void move_transposed(const Panel& panel, uint8_t* plain, int64_t stride) {
   for (int64_t row = 0; row < panel.rows; row += 16) {
     for (int64_t column = 0; column < panel.columns; column += 16) {
       uint8_t *from = plain + row * stride + column, *to = &turned.bytes[column][row];
-      Inverse ? transpose_16x16(to, kPanelRows, from, stride)
-              : transpose_16x16(from, stride, to, kPanelRows);
+      Inverse ? transpose_strip<Bytes>(to, kPanelRows, from, stride)
+              : transpose_strip<Bytes>(from, stride, to, kPanelRows);
     }
   }
   if (!Inverse) move_by_columns<Layout::kGfx950, false>(panel, turned.bytes[0], kPanelRows);

@@ -32,6 +32,10 @@ inline Words load_sign_extended(const uint8_t* from) {
   return Words(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
+inline void load_pieces(WideBytes& vector, const uint8_t* from, int64_t stride) {
+  vector = WideBytes(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
+}
+
 inline void store_words_as_bytes(uint8_t* to, Words words) {
   store(to, _mm_packus_epi16(_mm256_castsi256_si128(__m256i(words)),
                              _mm256_extracti128_si256(__m256i(words), 1)));

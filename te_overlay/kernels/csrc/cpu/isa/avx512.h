@@ -33,6 +33,13 @@ inline Words load_sign_extended(const uint8_t* from) {
   return Words(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 
+inline void load_pieces(WideBytes& vector, const uint8_t* from, int64_t stride) {
+  __m512i pieces = _mm512_castsi128_si512(load<__m128i>(from));
+  pieces = _mm512_inserti32x4(pieces, load<__m128i>(from + stride), 1);
+  pieces = _mm512_inserti32x4(pieces, load<__m128i>(from + 2 * stride), 2);
+  vector = WideBytes(_mm512_inserti32x4(pieces, load<__m128i>(from + 3 * stride), 3));
+}
+
 inline void store_words_as_bytes(uint8_t* to, Words words) {
   store(to, _mm512_cvtepi16_epi8(__m512i(words)));
 }
