@@ -45,8 +45,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def poisoned_allocations(request):
-    """In kernel tests, torch.empty gives 255 or NaN, so a byte that is never written shows."""
-    poison = bool(request.node.get_closest_marker("kernels"))
+    """Around kernels and TE, torch.empty gives 255 or NaN, so a byte never written shows."""
+    poison = any(map(request.node.get_closest_marker, ("kernels", "te")))
     torch._C._set_deterministic_algorithms(poison, warn_only=True)
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from te_overlay.overrides.patching.patch import Group, Patch
-from te_overlay.overrides.te import gates, mends, module_arguments, without_gpu
+from te_overlay.overrides.te import frozen, gates, mends, module_arguments, without_gpu
 from te_overlay.overrides.te.functions import routing as te2_routing
 from te_overlay.overrides.te.functions import table as functions
 from te_overlay.overrides.te.functions.table import by_name
@@ -101,7 +101,7 @@ GROUPS = (
         (1, 14),
         _te1_patches(True),
     ),
-    Group(_ANYWHERE, (1, 13), (1, 14), [*for_modules.PATCHES, *mends.TE1, *_MODULES]),
+    Group(_ANYWHERE, (1, 13), (1, 14), [*for_modules.PATCHES, *mends.TE1, *frozen.TE1, *_MODULES]),
     Group("has TE 1.x's FP8 functions", (2, 0), (99, 99), _te1_patches(False)),
     Group(
         "takes ScalingTensors and MXTensors",
@@ -114,6 +114,6 @@ GROUPS = (
         _ANYWHERE,
         (2, 12),
         (2, 21),
-        [*functions.TE2_ROUTED, *functions.TE2_ON_CPU, *mends.TE2, *_MODULES],
+        [*functions.TE2_ROUTED, *functions.TE2_ON_CPU, *mends.TE2, *frozen.TE2, *_MODULES],
     ),
 )
