@@ -3,7 +3,7 @@
 from functools import partial
 
 from te_overlay.overrides.patching.patch import Group, Patch
-from te_overlay.overrides.te import frozen, gates, mends, module_arguments, without_gpu
+from te_overlay.overrides.te import copies, frozen, gates, mends, module_arguments, without_gpu
 from te_overlay.overrides.te.functions import routing as te2_routing
 from te_overlay.overrides.te.functions import table as functions
 from te_overlay.overrides.te.functions.table import by_name
@@ -92,6 +92,7 @@ _MODULES = [
     Patch(TEX, "<copies in tables>", change=functions.TablesOfFunctions),
     CUDA_MEANS_CPU,
 ]
+_TE2_MENDS = [*mends.TE2, *frozen.TE2, *copies.PATCHES]
 _ANYWHERE = "runs its modules on any shape, device and recipe"
 
 GROUPS = (
@@ -114,6 +115,6 @@ GROUPS = (
         _ANYWHERE,
         (2, 12),
         (2, 21),
-        [*functions.TE2_ROUTED, *functions.TE2_ON_CPU, *mends.TE2, *frozen.TE2, *_MODULES],
+        [*functions.TE2_ROUTED, *functions.TE2_ON_CPU, *_TE2_MENDS, *_MODULES],
     ),
 )

@@ -112,13 +112,15 @@ def test_the_kv_cache_gives_the_same_attention(te, is_paged):
     )
     cache.allocate_memory(1)
     attention = te.DotProductAttention(4, 8, qkv_format="bshd", layer_number=1)
-    query, key, value = torch.randn(3, 2, 9, 4, 8)
+    query, key, value = torch.randn(3, 2, 14, 4, 8)
     whole = attention(query, key, value)
     for rows, steps in (
-        ([0, 1], slice(0, 6)),
-        ([0, 1], slice(6, 7)),
-        ([1], slice(7, 8)),
-        ([1], slice(8, 9)),
+        ([0, 1], slice(0, 3)),
+        ([0, 1], slice(3, 5)),
+        ([0, 1], slice(5, 6)),
+        ([1], slice(6, 7)),
+        ([1], slice(7, 13)),
+        ([1], slice(13, 14)),
     ):
         cache.pre_step(collections.OrderedDict.fromkeys(rows, steps.stop - steps.start))
         parts = (x[rows, steps] for x in (query, key, value))

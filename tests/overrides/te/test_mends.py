@@ -1,5 +1,8 @@
 """What TE's own Python would get wrong."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -10,6 +13,7 @@ from tests.overrides.te.reference import (
     ReferenceLinear,
     assert_all_close,
     autocast,
+    make,
     make_recipe,
     with_gradients,
 )
@@ -49,6 +53,76 @@ def test_quantized_weights_have_no_remainders(te, recipe):
     )
     with pytest.raises(ValueError, match="store_param_remainders"):
         optimizer.step()
+
+
+def test_fused_adam_refuses_the_fp8_weights_that_it_would_skip(te):
+    layer = quantized_linear(te, "delayed")
+    with pytest.raises(ValueError, match="master_weights=True"):
+        te.optimizers.FusedAdam(layer.parameters()).step()
+    layer.weight.requires_grad_(False)
+    layer.bias.grad = torch.ones_like(layer.bias)
+    te.optimizers.FusedAdam(layer.parameters(), lr=0.5).step()
+    assert layer.bias.unique().tolist() == [-0.5]
+
+
+@pytest.mark.skipif(IS_TE2, reason="TE 2 has no such override")
+@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear", "LayerNormMLP"])
+def test_an_unquantized_weight_gradient(te, kind):
+    def gradients(recipe, **options):
+        torch.manual_seed(0)
+        module, x = make(te, kind, **options), torch.randn(19, 33, requires_grad=True)
+        with autocast(te, recipe):
+            return with_gradients(module(x), x, module)
+
+    recipe = make_recipe("delayed", override_linear_precision=(False, False, True))
+    options = {"activation": "swiglu"} if kind == "LayerNormMLP" else {}
+    assert_all_close(gradients(recipe, **options), gradients(None, **options), 0.12)
+    if options:
+        with pytest.raises(NotImplementedError, match="GELU"):
+            gradients(recipe)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_without_gradients_leaves_nothing_behind(te, is_reentrant):
+    def gradients(run):
+        torch.manual_seed(0)
+        layer, recipe, results = te.Linear(8, 6), make_recipe("delayed", amax_history_len=1), []
+        for step, size in enumerate((1, 1, 1, 8, 8, 8)):
+            with torch.set_grad_enabled(step != 1), autocast(te, recipe):
+                y = run(layer, torch.randn(5, 8, requires_grad=True) * size)
+            if y.requires_grad:
+                y.sum().backward()
+            results += [y, layer.weight.grad.clone()]
+        return results
+
+    found = gradients(lambda layer, x: te.checkpoint(layer, x, use_reentrant=is_reentrant))
+    assert_all_close(found, gradients(lambda layer, x: layer(x)), 0)
+
+
+@needs_te(2)
+@pytest.mark.parametrize("kind", ["module", "operation", "chain"])
+@pytest.mark.parametrize("way", ["deep", "shallow", "pickled"])
+def test_a_copys_delayed_scales_keep_adapting(te, kind, way):
+    if (kind, way) == ("module", "pickled"):
+        pytest.skip("TE's modules cannot be pickled")
+
+    def outputs(duplicate):
+        torch.manual_seed(0)
+        te.fp8.FP8GlobalStateManager.reset()
+        layer = (te if kind == "module" else te.ops).Linear(8, 6)
+        layer = te.ops.Sequential(layer) if kind == "chain" else layer
+        recipe, results = make_recipe("delayed", amax_history_len=3), []
+        for size in (1, 100, 100, 0.01, 0.01, 0.01, 0.01, 0.01):
+            x = torch.randn(5, 8, requires_grad=True)
+            with autocast(te, recipe):
+                y = layer(x * size)
+            results += [y, *torch.autograd.grad(y.square().sum(), x)]
+            layer = duplicate(layer) if size == 1 else layer
+        return results
+
+    ways = {"deep": copy.deepcopy, "shallow": copy.copy}
+    duplicate = ways.get(way, lambda layer: pickle.loads(pickle.dumps(layer)))
+    assert_all_close(outputs(duplicate), outputs(lambda layer: layer), 0)
 
 
 @pytest.mark.skipif(not IS_TE2, reason="TE 1 packs no sequences without a GPU")

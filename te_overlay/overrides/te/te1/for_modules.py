@@ -110,6 +110,12 @@ def fused_fp8_transpose_bgrad(
     ]
 
 
+def cast_from_fp8_ts(
+    codes: Tensor, scale_inv: Tensor, index: int, itype: int, otype: int
+) -> Tensor:
+    return compiled.cast_from_fp8(codes, scale_inv, _dtype(itype), _dtype(otype), index)
+
+
 def te_gemm_ts(*args: Tensor) -> Tensor:
     """Each operand has the index of its scale too, and types are numbers."""
     listed: list[object] = [*args]
@@ -244,7 +250,7 @@ _ON_CPU: dict[str, Function] = {
     },
     **_rope(False),
     **_rope(True),
-    **by_name(te_gemm_ts, te_grouped_gemm_ts),
+    **by_name(cast_from_fp8_ts, te_gemm_ts, te_grouped_gemm_ts),
     "fused_amax_and_scale_update_after_reduction": _update_scales,
 }
 
