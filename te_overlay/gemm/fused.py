@@ -13,6 +13,7 @@ from te_overlay.tensor import Packed, layouts
 
 # For each matrix. With more, torch's GEMM gains more than decoding costs.
 _MOST_ROWS_ON_CPU, _MOST_ROWS_ON_GPU = 128, 8
+_MOST_ROWS_FOR_A_WIDE_MATRIX = 512  # On a CPU, against torch's float32 GEMM.
 _STEP, _LONGEST_BLOCK = 16, 128
 
 
@@ -38,7 +39,8 @@ class FusedDecoding:
         if rows <= _MOST_ROWS_ON_CPU * groups:
             return True
         is_torchs = offsets is None and decoded.working_dtype(problem) == torch.bfloat16
-        return _takes_bfloat16(problem) and not is_torchs
+        is_wide = offsets is None and rows <= min(_MOST_ROWS_FOR_A_WIDE_MATRIX, shape[0] // 2)
+        return (is_wide or _takes_bfloat16(problem)) and not is_torchs
 
     def run(self, problem: Problem) -> Tensor:
         a, b, dtype, bias, _, offsets = problem

@@ -67,6 +67,14 @@ def test_more_rows(device, options, rows, length, columns, dtype):
     assert_is_product(mx.matmul(x, weight.t(), bias=bias), *with_bias)
 
 
+@pytest.mark.parametrize("options", FORMATS)
+def test_a_wide_matrix_is_not_decoded_for_hundreds_of_rows(options):
+    x, weight = torch.randn(300, 70), mx.quantize(torch.randn(601, 70), **options)
+    with mock.patch.object(ops, "decoding_matmul", wraps=ops.decoding_matmul) as kernel:
+        assert_is_product(mx.matmul(x, weight.t()), x, weight.dequantize())
+    assert kernel.called
+
+
 @pytest.mark.parametrize("rows", [3, 70, 200])
 def test_transposed_operands_with_scales_whose_product_is_below_float32(device, rows):
     x, weight = (
@@ -111,10 +119,10 @@ def test_experts(device, options, sizes):
 
 
 @pytest.mark.parametrize("element", ["e4m3", "e2m1", "e3m2"])
-@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("rows", [1, 2, 20])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_nan_shows_in_its_own_row_and_column(device, element, rows, dtype):
     x, weight = torch.ones(rows, 96, device=device, dtype=dtype), torch.ones(3, 96, device=device)
-    x[1, 95] = weight[2, 70] = torch.nan
+    x[0, 95] = weight[2, 70] = torch.nan
     result = mx.matmul(x, mx.quantize(weight, element).t())
-    assert result.isnan().tolist() == [[row == 1, row == 1, True] for row in range(rows)]
+    assert result.isnan().tolist() == [[row == 0, row == 0, True] for row in range(rows)]

@@ -62,6 +62,21 @@ void arrange(const Matmul& job, int64_t row, To* to) {
 
 constexpr int kFewRows = kLanes == 16 ? 7 : 4;  // More would fill half a vector, and do better so.
 
+// One step of one row of the input. Scaling the sum of four products spares three multiplications.
+HOST_DEVICE void add_nibble_products(const NibbleDecoder& decoder, CodedRow row,
+                                     const uint32_t* input, int64_t at, Floats* totals) {
+  UNROLLED for (int index = 0; index < 8; index += 4) {
+    Floats values[4];
+    UNROLLED for (int i = 0; i < 4; i += 2) decoder.decode_unscaled(row, at, index + i, values + i);
+    const uint32_t* x = input + at + index * kLanes;
+    Floats sum = values[0] * load<Floats>(x);
+    UNROLLED for (int i = 1; i < 4; ++i) {
+      sum = add_product(sum, values[i], load<Floats>(x + i * kLanes));
+    }
+    totals[index / 4] = add_product(totals[index / 4], sum, decoder.factors(row, at, index));
+  }
+}
+
 // Two rows of the matrix by `Rows` rows of the input. With none, each by itself.
 template <Format Element, int Rows>
 void sum_rows(const CodedRow (&matrix)[2], const uint32_t* input, int64_t length, int shift,
@@ -74,6 +89,12 @@ void sum_rows(const CodedRow (&matrix)[2], const uint32_t* input, int64_t length
   for (int64_t at = 0; at < length; at += kStep) {
     for (CodedRow row : matrix)
       __builtin_prefetch(row.codes + (at + 2 * length) * kBits / 8 + kAhead);
+    if constexpr (Element == Format::kE2M1 && Rows == 1) {
+      UNROLLED for (int c = 0; c < 2; ++c) {
+        add_nibble_products(decoder, matrix[c], input, at, totals[0][c]);
+      }
+      continue;
+    }
     UNROLLED for (int index = 0; index < kStep / kLanes; index += 2) {
       Floats weights[2][2];
       UNROLLED for (int c = 0; c < 2; ++c) decoder.decode(matrix[c], at, index, weights[c]);

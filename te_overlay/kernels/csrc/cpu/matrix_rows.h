@@ -57,11 +57,21 @@ class NibbleDecoder {
   }
 
   HOST_DEVICE void decode(CodedRow row, int64_t at, int index, Floats* two) const {
+    const Floats shared = factors(row, at, index);
+    decode_unscaled(row, at, index, two);
+    two[0] *= shared, two[1] *= shared;
+  }
+
+  // Each four vectors share theirs.
+  HOST_DEVICE Floats factors(CodedRow row, int64_t at, int index) const {
+    return permute(load<Floats>(row.factors + (at >> shift_)), blocks_[index / 4]);
+  }
+
+  HOST_DEVICE void decode_unscaled(CodedRow row, int64_t at, int index, Floats* two) const {
     const int half = index / 4, nibble = index / 2 % 2;
     const WideBytes codes = WideBytes((load<Words>(row.codes + at / 2) >> 4 * nibble) & 0x0F0F);
     const Ints pairs = zip_half(look_up(tables_.low, codes), look_up(tables_.high, codes), half);
-    const Floats factors = permute(load<Floats>(row.factors + (at >> shift_)), blocks_[half]);
-    two[0] = as_float(pairs << 16) * factors, two[1] = as_float(pairs & -65536) * factors;
+    two[0] = as_float(pairs << 16), two[1] = as_float(pairs & -65536);
   }
 
  private:
