@@ -94,12 +94,12 @@ describe_results(
     ],
 )
 
-# `cast` for each group of a matrix's rows, with its own element of the last three tensors. The
-# outputs are flat, and hold one group after the other.
-cast_groups = _writing(
-    "cast_groups",
-    "Tensor input, str target, int[] sizes, Tensor(a!)? output, Tensor(b!)? transposed, "
-    "Tensor? scales, Tensor(c!)? amaxes, Tensor(d!)? scale_invs, bool amax_keeps_nan=False",
+# `cast` for each input, with three of the indices each. An empty list stands for None. All are
+# checked before any runs, and contiguous matrices of one dtype share a launch.
+cast_many = _writing(
+    "cast_many",
+    "Tensor[] inputs, str target, Tensor(a!)[] outputs, Tensor(b!)[] transposed, "
+    "Tensor[] scales, Tensor(c!)[] amaxes, Tensor(d!)[] scale_invs, int[] indices",
 )
 
 # input * scale_inv, rounded once.
@@ -112,6 +112,11 @@ dequantize = _returning(
 # Raises amax to the input's. NaN counts, unless only finite numbers do.
 measure = _writing("measure", "Tensor input, str source, Tensor(a!) amax, bool finite_only=False")
 
+# The same in one launch, with an element of amaxes for each input.
+measure_many = _writing(
+    "measure_many", "Tensor[] inputs, Tensor(a!) amaxes, bool finite_only=False"
+)
+
 copy_bytes = _writing(
     "copy_bytes", "Tensor input, Tensor(a!)? output, Tensor(b!)? transposed, Tensor? skip=None"
 )
@@ -123,6 +128,13 @@ round_at_random = _writing(
 
 # scale = 2^(floor(log2(limit / amax)) - margin), wherever amax is positive and finite.
 update_scale = _writing("update_scale", "Tensor amax, Tensor(a!) scale, float limit, int margin")
+
+# What takes each amax to the top of an FP8 format. It is NaN where the amax is not finite.
+current_scale = _returning(
+    "current_scale",
+    "Tensor amax, str target, bool power_of_two",
+    lambda amax, *_: amax.new_empty(amax.shape),
+)
 
 
 def padded_shape(shape: Sequence[int], tile: Sequence[int], columnwise: bool) -> list[int]:
@@ -156,8 +168,7 @@ mx_quantize_into = _writing(
 )
 
 # The same into new tensors: codes and scales along `axis`, and with `both` along the one before it
-# too. They keep the input's order of axes. A stack may have an amax for each matrix.
-# tensor/quantizing.py describes the results.
+# too. They keep the input's order of axes. tensor/quantizing.py describes the results.
 mx_quantize: Callable[..., list[Tensor]] = _define(
     "mx_quantize",
     "Tensor input, str source, str element, str scale='e8m0', int block=32, str rounding='rceil', "
@@ -165,6 +176,15 @@ mx_quantize: Callable[..., list[Tensor]] = _define(
     "Tensor? source_scale_inv=None, Tensor? tensor_amax=None, Tensor? seeds=None, "
     "float least_amax=0.",
     "Tensor[]",
+)
+
+# `mx_quantize_into` in one launch for groups of a matrix's rows, each with its own amax and two
+# seeds. csrc/kernels.h says where each group's results lie. Scales between groups are not written.
+mx_quantize_groups = _writing(
+    "mx_quantize_groups",
+    "Tensor input, int[] sizes, str source, str element, str scale, int block, str rounding, "
+    "int height, Tensor(a!)? codes, Tensor(b!)? scales, Tensor(c!)? codes_t, Tensor(d!)? scales_t, "
+    "Tensor? amaxes, Tensor? seeds, float least_amax",
 )
 
 mx_dequantize = _returning(

@@ -218,15 +218,15 @@ def decode_scales(scales: Tensor, scale: str = "e8m0", *, zero_is_zero: bool = F
 
 
 def random_seeds(
-    like: Tensor, stochastic: bool, generator: torch.Generator | None = None
+    like: Tensor, stochastic: bool, generator: torch.Generator | None = None, count: int = 2
 ) -> Tensor | None:
     if not stochastic:
         if generator is not None:
             raise ValueError("a generator is only used with stochastic=True")
         return None
     if generator is None:
-        return torch.randint(2**62, (2,), device=like.device)
-    seeds = torch.randint(2**62, (2,), generator=generator, device=generator.device)
+        return torch.randint(2**62, (count,), device=like.device)
+    seeds = torch.randint(2**62, (count,), generator=generator, device=generator.device)
     return seeds.to(like.device)
 
 

@@ -103,11 +103,14 @@ def rotated(x: Tensor, is_signed: bool = True, back: bool = False) -> Tensor:
     # float16 could overflow, and other CPUs are faster in float32.
     is_fast = x.is_cuda or hardware.CPU_HAS_BFLOAT16
     dtype = torch.bfloat16 if is_fast and x.dtype == torch.bfloat16 else torch.float32
-    rotation = (_rotation.__wrapped__ if tracing.is_traced(x) else _rotation)(
-        x.device, dtype, is_signed
-    )
+    is_traced = tracing.is_traced(x)
+    rotation = (_rotation.__wrapped__ if is_traced else _rotation)(x.device, dtype, is_signed)
+    rotation, stack = rotation.t() if back else rotation, x.reshape(len(x) // 16, 16, x.shape[1])
     with torch._C._DisableAutocast():
-        mixed = (rotation.t() if back else rotation) @ x.to(dtype).reshape(
-            len(x) // 16, 16, x.shape[1]
-        )
-    return mixed.reshape(x.shape).to(torch.bfloat16 if x.dtype == torch.bfloat16 else dtype)
+        if x.dtype != torch.bfloat16 or is_fast:
+            return (rotation @ stack.to(dtype)).view(x.shape)
+        # In pieces, so that the float32 values stay in the cache.
+        mixed, count = stack.new_empty(stack.shape), 1 if is_traced else 1 + (x.numel() >> 19)
+        for source, target in zip(stack.chunk(count), mixed.chunk(count), strict=True):
+            target.copy_(rotation @ source.to(dtype))
+    return mixed.view(x.shape)

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from te_overlay import mx
-from te_overlay.tensor import packed_of, quantizing
 from tests import reference
 from tests.helpers import arranged, arrangements, assert_same, varied
 from tests.reference import FP8, WIDE
@@ -110,19 +109,6 @@ def test_an_absurd_block_is_refused():
         with pytest.raises(ValueError, match="at most 65536, or the length of its axis"):
             mx.quantize(torch.ones(4, 4), "e4m3", block=block)
     assert mx.nbytes((2, 10**5), "e4m3", block=10**5) == 2 * 10**5 + 2
-
-
-@pytest.mark.parametrize("options", [{}, {"square": True}])
-@pytest.mark.parametrize("axis", [-1, -2])
-def test_each_matrix_of_a_stack_can_have_its_own_amax(device, axis, options):
-    x = (varied((3, 48, 80)) * torch.tensor([1e-3, 1, 1e4])[:, None, None]).to(device)
-    spec = mx.block_format.resolve("nvfp4", options).spec(3, axis, "plain")
-    together = quantizing.quantize(
-        packed_of(x), spec, quantizing.Options(amax=x.abs().amax((1, 2)))
-    )
-    for matrix, codes, scales in zip(x, together.codes, together.scales, strict=True):
-        alone = mx.quantize(matrix, "nvfp4", axis=axis, **options)
-        assert torch.equal(codes, alone.codes) and torch.equal(scales, alone.scales)
 
 
 @pytest.mark.parametrize("block", [(1, 4), (4, 1)])

@@ -19,16 +19,9 @@ struct BlockFormat {
   Rounding rounding = Rounding::kCeil;
   const float* overall = nullptr;  // Gives a second scale, as in NVFP4. Only an amax quantizes.
   Overall overall_is = Overall::kAmax;
-  bool has_overall_for_each = false;     // One for each matrix of the stack that is quantized.
   bool zero_is_zero = false;             // AMD's reading of E8M0's byte 0.
   float largest_factor = kLargestFloat;  // TE stops a float32 scale at its input type's limit.
   float least_amax = 0.0f;               // Of a block with a float32 scale.
-
-  HOST_DEVICE BlockFormat of_matrix(int64_t batch) const {
-    BlockFormat own = *this;
-    if (has_overall_for_each) own.overall += batch;
-    return own;
-  }
 
   HOST_DEVICE bool is_tuned() const {
     return (block == 16 || block == 32 || block == 64 || block == 128) &&

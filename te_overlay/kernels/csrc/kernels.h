@@ -10,6 +10,16 @@ namespace te_overlay {
 
 using Stream = void*;  // A cudaStream_t; unused on the CPU.
 
+// Jobs that share one launch. Each is a common job, which `narrow` of its part has changed. No part
+// is empty, has more rows or columns than the common job, or writes what another one uses.
+template <class Part>
+struct Parts {
+  static constexpr int kMost = 64;  // They must fit a kernel's 4 KB of arguments.
+
+  int count;
+  Part at[kMost];
+};
+
 // output = transposed.t() = encode(decode(input) * scale).
 // With `target` kNone it only measures. Only FP8 is transposed.
 struct Convert {
@@ -24,6 +34,22 @@ struct Convert {
   const float* skip = nullptr;  // 1.0 leaves everything untouched.
 };
 void run(const Convert&, Stream);
+
+// Contiguous matrices, which are measured or cast from a wide format to FP8.
+struct ConvertPart {
+  int32_t rows, columns;
+  void *input, *output, *transposed;
+  const float* scale;
+  float *scale_inv, *amax;
+
+  HOST_DEVICE void narrow(Convert& job) const {
+    job.rows = rows, job.columns = columns;
+    job.input = {input, columns, 1};
+    job.output = {output, columns, 1}, job.transposed = {transposed, rows, 1};
+    job.scale = scale, job.scale_inv = scale_inv, job.amax = amax;
+  }
+};
+void run(const Convert&, const Parts<ConvertPart>&, Stream);
 
 // Moves scales from `plain` to `swizzled`, whose padding becomes zero, or back.
 struct Swizzle {
@@ -48,6 +74,47 @@ struct Quantize {
 };
 void run(const Quantize&, Stream);            // For a block of a tuned shape.
 void run_any_block(const Quantize&, Stream);  // Along rows alone.
+
+// Some rows of one wide matrix, with blocks, an overall amax and seeds of their own. In the
+// outputs, each group follows the last: its codes along rows at once, those along columns at a
+// multiple of kStep, and its plain scales as if its rows began at a multiple of kTile.
+struct RowGroup {
+  static constexpr int kStep = 16, kTile = 128;
+
+  int64_t index, rows, columns;
+  int64_t first_row = 0, first_position = 0, first_of_tiles = 0;
+
+  RowGroup next(int64_t its_rows) const {
+    return {index + 1,
+            its_rows,
+            columns,
+            first_row + rows,
+            first_position + round_up(rows, kStep),
+            first_of_tiles + round_up(rows, kTile)};
+  }
+
+  HOST_DEVICE void narrow(Quantize& job) const {
+    Stack& input = job.input;
+    input.matrix.data = input.matrix.at<uint8_t>(first_row * storage_bytes(input.format), 0);
+    input.rows = rows;
+    if (job.format.overall) job.format.overall += index;
+
+    Blocks &across = job.along_rows, &down = job.along_columns;
+    across.rows = rows;
+    if (across.scales) {
+      across.codes += first_row * across.row_bytes;
+      across.scales += across.scale_index(first_of_tiles, 0) * across.scale_bytes();
+      if (across.seed) across.seed += 2 * index;
+    }
+    if (down.scales) {
+      down.length = rows, down.stored_length = round_up(rows, kStep);
+      down.codes = down.codes_at(0, first_position, minifloat(job.format.element).bits());
+      down.scales += first_of_tiles / kTile * (kTile / int(job.format.block)) * down.scale_bytes();
+      if (down.seed) down.seed += 2 * index;
+    }
+  }
+};
+void run(const Quantize&, const Parts<RowGroup>&, Stream);  // For a block of a tuned shape.
 
 // Into a contiguous output.
 struct Dequantize {
@@ -113,6 +180,7 @@ void run_each(const Task&, int64_t count, Stream);
 
 #define TE_OVERLAY_INSTANTIATE_TASKS                                 \
   template void run_each(const ScalingFactorTask&, int64_t, Stream); \
+  template void run_each(const CurrentScaleTask&, int64_t, Stream);  \
   template void run_each(const ScaleTask&, int64_t, Stream);         \
   template void run_each(const ZeroPaddingTask&, int64_t, Stream);   \
   template void run_each(const DecodeScalesTask&, int64_t, Stream);  \

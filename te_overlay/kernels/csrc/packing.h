@@ -33,7 +33,7 @@ struct Blocks {
   Layout layout = Layout::kPlain;
   bool has_float32_scales = false;
   int64_t rows = 0, length = 0;  // The logical shape. The last block of a row is padded with zeros.
-  int64_t per_row = 0, row_bytes = 0, padded_columns = 0;
+  int64_t per_row = 0, stored_length = 0, row_bytes = 0, padded_columns = 0;
   // Rows that share a stored scale. Tensor cores read one for each row, so swizzled ones repeat.
   Divisor height, matrix_rows;
   int64_t scale_rows_per_matrix = 1;
@@ -47,7 +47,8 @@ struct Blocks {
         rows(matrices * rows_each),
         length(length),
         per_row(ceil_div(length, format.block)),
-        row_bytes(packed_bytes(per_row * format.block, minifloat(format.element).bits())),
+        stored_length(per_row * format.block),
+        row_bytes(packed_bytes(stored_length, minifloat(format.element).bits())),
         padded_columns(round_up(per_row, tile_of(layout).columns)) {
     if (format.height == 1 || layout != Layout::kPlain) return;
     height = Divisor(format.height), matrix_rows = Divisor(rows_each);
@@ -72,6 +73,8 @@ struct Blocks {
   HOST_DEVICE int64_t scale_index(int64_t row, int64_t block) const {
     return scale_offset(layout, scale_row(row), block, padded_columns);
   }
+
+  HOST_DEVICE int scale_bytes() const { return has_float32_scales ? 4 : 1; }
 
   HOST_DEVICE int32_t scale(int64_t index) const {
     return has_float32_scales ? reinterpret_cast<const int32_t*>(scales)[index] : scales[index];

@@ -32,6 +32,21 @@ struct ScalingFactorTask {
   }
 };
 
+// TE's current scaling. Saturation would hide an infinity, so it makes the scale NaN.
+struct CurrentScaleTask {
+  const float* amax;
+  float* scale;
+  float limit;
+  bool is_power_of_two;
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    const float largest = amax[index];
+    const int32_t ratio = as_int(largest == 0.0f ? 1.0f : at_most(limit / largest, kLargestFloat));
+    const int32_t rounded = is_power_of_two ? ratio & kInfinityBits : ratio;
+    scale[index] = as_float(is_finite(largest) ? rounded : kNaNBits);
+  }
+};
+
 // What ScaleTask and the conversions around it tell each other.
 struct ScaleScratch {
   float measured;    // The amax of the stored values.

@@ -152,6 +152,10 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   return result;
 }
 
+extern "C" {
+[[gnu::visibility("default"), gnu::used]] inline int64_t host_grid_launches;  // Tests read it.
+}
+
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration"; }
 
 template <class Job>
@@ -159,6 +163,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (config->gridDim.x == 0 || config->blockDim.x > host_grid::kMaxThreads) {
     return cudaErrorInvalidConfiguration;
   }
+  ++host_grid_launches;
   host_grid::run_grid(config->gridDim, config->blockDim, [&] { kernel(job); });
   return cudaSuccess;
 }

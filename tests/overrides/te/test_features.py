@@ -2,14 +2,13 @@
 
 import copy
 import importlib.util
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import te_overlay
-from tests.helpers import TE_VERSION, assert_same, needs_no_gpu, needs_te
+from tests.helpers import TE_VERSION, needs_no_gpu, needs_te
 from tests.overrides.te.reference import (
     KINDS,
     RECIPES,
@@ -38,57 +37,6 @@ def test_ragged_and_empty_experts(te, recipe, features):
     pairs = zip(x.split(sizes), weights, strict=True)
     expected = torch.cat([ReferenceLinear.apply(part, weight, recipe) for part, weight in pairs])
     assert_all_close(with_gradients(result, x, module), with_gradients(expected, x, module))
-
-
-@needs_te(2)
-@pytest.mark.parametrize("recipe", [*filter(None, RECIPES)])
-def test_the_experts_tokens_are_quantized_in_one_launch(te, recipe):
-    def operators(sizes):
-        module = te.GroupedLinear(len(sizes), 64, 32)
-        with (
-            autocast(te, recipe),
-            mock.patch.object(tex, "split_quantize", wraps=tex.split_quantize) as split,
-        ):
-            module(torch.randn(sum(sizes), 64), sizes)
-        with torch.profiler.profile() as profile:
-            tex.split_quantize(*split.call_args.args[:3])
-        return [each.name for each in profile.events() if each.name.startswith("te_overlay::")]
-
-    import transformer_engine_torch as tex
-
-    assert operators([5, 200]) == operators(list(range(9))) != []
-
-
-@needs_te(2)
-@pytest.mark.parametrize("recipe", [*filter(None, RECIPES)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_experts_together_get_the_bytes_that_each_gets_alone(te, recipe, dtype):
-    import transformer_engine_torch as tex
-
-    sizes = [21, 0, 150, 1, 128]
-    x = (torch.randn(300, 34) * torch.logspace(-3, 3, 300)[:, None]).to(dtype)
-    x[30, 3] = torch.inf
-    with (
-        autocast(te, recipe),
-        mock.patch.object(tex, "split_quantize", wraps=tex.split_quantize) as split,
-    ):
-        te.GroupedLinear(len(sizes), 34, 16, params_dtype=dtype)(x, sizes)
-    quantizers = split.call_args.args[2]
-    for each in quantizers:
-        each.optimize_for_gemm = False  # Together, scales are never swizzled.
-    alone = [each(part) for each, part in zip(quantizers, x.split(sizes), strict=True)]
-    amaxes = [each.amax.clone() for each in quantizers if hasattr(each, "amax")]
-    for each in quantizers if amaxes else ():
-        each.amax.zero_()
-    for ours, theirs in zip(tex.split_quantize(x, sizes, quantizers), alone, strict=True):
-        for name, expected in vars(theirs).items():
-            if torch.is_tensor(expected) and expected.numel():
-                # Scales are padded to whole tiles, and what the padding holds has no meaning.
-                part = vars(ours)[name][tuple(map(slice, expected.shape))]
-                is_used = expected != 0 if "scale_inv" in name else torch.ones_like(part).bool()
-                assert_same(part[is_used], expected[is_used])
-    for each, expected in zip(quantizers, amaxes, strict=False):
-        assert_same(each.amax, expected)
 
 
 @needs_te(2)

@@ -103,23 +103,35 @@ inline void check_distinct(std::initializer_list<const float*> scalars) {
   }
 }
 
+// A cast whose arguments are all checked, and that has not run yet.
+inline Conversion checked_cast(Call& call, const Tensor& input, Name target,
+                               const OptionalTensor& output, const OptionalTensor& transposed,
+                               const OptionalTensor& scale, const OptionalTensor& amax,
+                               const OptionalTensor& scale_inv, at::IntArrayRef indices,
+                               const OptionalTensor& skip) {
+  Conversion conversion(call, input, wide_format(input.scalar_type()), tensor_format(target),
+                        output, transposed);
+  if (conversion.empty()) return conversion;
+  Convert& job = conversion.job;
+  job.amax = call.mutable_scalar(amax, "amax", indices[1]);
+  job.scale_inv = call.mutable_scalar(scale_inv, "scale_inv", indices[2]);
+  job.scale = call.scalar(scale, "the scale", indices[0]);
+  job.skip = call.flag(skip);
+  check_distinct({job.scale, job.amax, job.scale_inv, job.skip});
+  return conversion;
+}
+
 inline void cast(const Tensor& input, Name target, const OptionalTensor& output,
                  const OptionalTensor& transposed, const OptionalTensor& scale,
                  const OptionalTensor& amax, const OptionalTensor& scale_inv, int64_t scale_index,
                  int64_t amax_index, int64_t scale_inv_index, const OptionalTensor& skip,
                  bool amax_keeps_nan) {
   Call call(input);
-  Conversion conversion(call, input, wide_format(input.scalar_type()), tensor_format(target),
-                        output, transposed);
+  Conversion conversion = checked_cast(call, input, target, output, transposed, scale, amax,
+                                       scale_inv, {scale_index, amax_index, scale_inv_index}, skip);
   if (conversion.empty()) return;
-  Convert& job = conversion.job;
-  job.amax = call.mutable_scalar(amax, "amax", amax_index);
-  job.scale_inv = call.mutable_scalar(scale_inv, "scale_inv", scale_inv_index);
-  job.scale = call.scalar(scale, "the scale", scale_index);
-  job.skip = call.flag(skip);
-  job.amax_of = amax_keeps_nan ? AmaxOf::kEverything : AmaxOf::kNumbers;
-  check_distinct({job.scale, job.amax, job.scale_inv, job.skip});
-  run(job, call.stream());
+  conversion.job.amax_of = amax_keeps_nan ? AmaxOf::kEverything : AmaxOf::kNumbers;
+  run(conversion.job, call.stream());
   conversion.finish();
 }
 
@@ -179,55 +191,20 @@ inline std::vector<Tensor> to_fp8(const Tensor& input, Name source, Name target,
   return results;
 }
 
-inline void cast_groups(const Tensor& input, Name target, at::IntArrayRef sizes,
-                        const OptionalTensor& output, const OptionalTensor& transposed,
-                        const OptionalTensor& scales, const OptionalTensor& amaxes,
-                        const OptionalTensor& scale_invs, bool amax_keeps_nan) {
-  Call call(input);
-  const Format source = wide_format(input.scalar_type()),
-               stored = format_named(target, {Format::kE4M3, Format::kE5M2});
-  call.check_input(input, "the input", source);
-  int64_t rows = 0;
-  for (int64_t size : sizes) rows += is_plausible_size(size) ? size : int64_t{1} << 48;
-  TORCH_CHECK_VALUE(input.dim() == 2 && rows == input.size(0), "groups of ", sizes,
-                    " rows do not make up a matrix of shape ", input.sizes());
-  const auto flat = [&](const OptionalTensor& tensor, Name name, Format format, int64_t count) {
-    if (!tensor) return static_cast<void*>(nullptr);
-    call.check_output(*tensor, name, format, {count});
-    TORCH_CHECK_VALUE(tensor->is_contiguous(), name, " must be contiguous");
-    return output_data(*tensor);
-  };
-  const int64_t groups = sizes.size(), columns = input.size(1);
-  auto* codes = static_cast<uint8_t*>(flat(output, "the output", stored, input.numel()));
-  auto* turned =
-      static_cast<uint8_t*>(flat(transposed, "the transposed output", stored, input.numel()));
-  const auto scalars = [&](const OptionalTensor& tensor, Name name) {
-    return static_cast<float*>(flat(tensor, name, Format::kFloat32, groups));
-  };
-  float *scale = scalars(scales, "the tensor of scales"),
-        *amax = scalars(amaxes, "the tensor of amaxes");
-  float* scale_inv = scalars(scale_invs, "the tensor of inverse scales");
-
-  const Tensor dense = call.apart_from_outputs(input).contiguous();
-  for (int64_t group = 0, first = 0; group < groups; first += sizes[group++] * columns) {
-    Convert job{sizes[group], columns, source, codes || turned ? stored : Format::kNone};
-    job.input = {input_bytes(dense) + first * dense.element_size(), columns, 1};
-    if (codes) job.output = {codes + first, columns, 1};
-    if (turned) job.transposed = {turned + first, sizes[group], 1};
-    job.scale = scale ? scale + group : nullptr, job.amax = amax ? amax + group : nullptr;
-    job.scale_inv = scale_inv ? scale_inv + group : nullptr;
-    job.amax_of = amax_keeps_nan ? AmaxOf::kEverything : AmaxOf::kNumbers;
-    if (job.rows * job.columns > 0) run(job, call.stream());
-  }
+inline Conversion checked_measurement(Call& call, const Tensor& input, Format source,
+                                      const Tensor& amax, int64_t index, bool finite_only) {
+  Conversion conversion(call, input, source, Format::kNone, {}, {});
+  if (conversion.empty()) return conversion;
+  conversion.job.amax = call.mutable_scalar(amax, "amax", index);
+  conversion.job.amax_of = finite_only ? AmaxOf::kFiniteNumbers : AmaxOf::kEverything;
+  return conversion;
 }
 
 inline void measure(const Tensor& input, Name source, const Tensor& amax, bool finite_only) {
   Call call(input);
-  Conversion conversion(call, input, tensor_format(source), Format::kNone, {}, {});
-  if (conversion.empty()) return;
-  conversion.job.amax = call.mutable_scalar(amax, "amax");
-  conversion.job.amax_of = finite_only ? AmaxOf::kFiniteNumbers : AmaxOf::kEverything;
-  run(conversion.job, call.stream());
+  const auto conversion =
+      checked_measurement(call, input, tensor_format(source), amax, 0, finite_only);
+  if (!conversion.empty()) run(conversion.job, call.stream());
 }
 
 inline Tensor dequantize(const Tensor& input, Name source, const OptionalTensor& scale_inv,
@@ -280,6 +257,17 @@ inline void update_scale(const Tensor& amax, const Tensor& scale, double limit, 
   const ScalingFactorTask task{dense.const_data_ptr<float>(), scale.mutable_data_ptr<float>(),
                                static_cast<float>(limit), static_cast<int>(margin)};
   run_each(task, amax.numel(), call.stream());
+}
+
+inline Tensor current_scale(const Tensor& amax, Name target, bool power_of_two) {
+  Call call(amax);
+  call.check_input(amax, "amax", Format::kFloat32);
+  const Format format = format_named(target, {Format::kE4M3, Format::kE5M2});
+  const Tensor dense = amax.contiguous(), scale = call.empty(amax.sizes(), at::kFloat);
+  const CurrentScaleTask task{dense.const_data_ptr<float>(), scale.mutable_data_ptr<float>(),
+                              as_float(minifloat(format).max()), power_of_two};
+  run_each(task, amax.numel(), call.stream());
+  return scale;
 }
 
 }  // namespace te_overlay

@@ -70,13 +70,15 @@ inline Format scale_storage(const Blocks& blocks) {
   return blocks.has_float32_scales ? Format::kFloat32 : Format::kNone;
 }
 
-inline void check_sizes(const Blocks& blocks, const Tensor& codes, const Tensor& scales) {
+inline void check_sizes(const Blocks& blocks, const Tensor& codes, const Tensor& scales,
+                        int64_t rows_without_codes = 0) {
   const int64_t scale_count = blocks.padded_rows() * blocks.padded_columns;
   TORCH_CHECK_VALUE(scales.numel() == scale_count, blocks.rows, " rows of ", blocks.length,
                     " elements take ", scale_count, " scales, not ", scales.numel());
-  TORCH_CHECK_VALUE(codes.numel() == blocks.rows * blocks.row_bytes, blocks.rows, " rows of ",
-                    blocks.length, " elements take ", blocks.rows * blocks.row_bytes,
-                    " bytes of codes, not ", codes.numel());
+  const int64_t rows = blocks.rows - rows_without_codes;
+  TORCH_CHECK_VALUE(codes.numel() == rows * blocks.row_bytes, rows, " rows of ", blocks.length,
+                    " elements take ", rows * blocks.row_bytes, " bytes of codes, not ",
+                    codes.numel());
 }
 
 inline Tensor mx_dequantize(const Tensor& codes, const Tensor& scales, Name element, Name scale,

@@ -10,10 +10,10 @@
 namespace te_overlay {
 
 inline Blocks output_blocks(Call& call, Blocks blocks, const OptionalTensor& codes,
-                            const OptionalTensor& scales) {
+                            const OptionalTensor& scales, int64_t rows_without_codes = 0) {
   TORCH_CHECK_VALUE(scales.has_value() == codes.has_value(), "codes and scales come together");
   if (!scales) return {};
-  check_sizes(blocks, *codes, *scales);
+  check_sizes(blocks, *codes, *scales, rows_without_codes);
   const auto checked = [&](const Tensor& output, Name name, Format format) {
     TORCH_CHECK_VALUE(output.is_contiguous(), name, " must be contiguous");
     call.check_output(output, name, format, output.sizes());
@@ -64,7 +64,7 @@ class Quantization {
 
   Quantization(const Tensor& input, Name source, Name element, Name scale, int64_t block,
                Name rounding, bool has_columns, const OptionalTensor& tensor_amax, int64_t height,
-               double least_amax)
+               double least_amax, int64_t amax_count = 1)
       : call(input),
         job{{}, block_format(call, element, scale, block, height, tensor_amax, "amax")},
         input_(input),
@@ -76,11 +76,9 @@ class Quantization {
     TORCH_CHECK_VALUE(input.dim() > has_columns, "the input has too few axes: ", input.sizes());
     TORCH_CHECK_VALUE(!has_columns || height == 1 || height == block,
                       "both axes at once need blocks that are one row high, or square");
-    job.format.has_overall_for_each = tensor_amax && tensor_amax->numel() > 1;
-    TORCH_CHECK_VALUE(!job.format.has_overall_for_each ||
-                          (input.dim() == 3 && tensor_amax->numel() == input.size(0) &&
-                           tensor_amax->is_contiguous() && job.format.is_tuned()),
-                      "the amax must be one number, or one for each matrix of a stack");
+    TORCH_CHECK_VALUE(
+        !tensor_amax || (tensor_amax->numel() == amax_count && tensor_amax->is_contiguous()),
+        "the amax must be contiguous and of size ", amax_count, ", not ", tensor_amax->sizes());
   }
 
   at::DimVector shape(bool is_turned) const {
@@ -99,8 +97,7 @@ class Quantization {
 
     const Tensor input = call.apart_from_outputs(input_);
     const Format source = job.input.format;
-    const bool keeps_matrices =
-        has_columns_ || job.format.height > 1 || job.format.has_overall_for_each;
+    const bool keeps_matrices = has_columns_ || job.format.height > 1;
     if (!keeps_matrices && input.is_contiguous() && merge_rows(job.along_rows, job.format)) {
       job.input = {1, 1, input.numel(), source, {input_bytes(input), 0, 1}, 0, scale_inv};
     } else if (input.dim() == 2) {

@@ -169,19 +169,29 @@ class Converter {
   Measurement measurement_;
 };
 
+struct Pieces {
+  const Convert& job;
+  const bool are_tiles = job.transposed.data != nullptr;
+  const int64_t count = are_tiles ? ceil_div(job.rows, Converter::kTileRows) *
+                                        ceil_div(job.columns, Converter::kTileColumns)
+                                  : job.rows * ceil_div(job.columns, Converter::kRun);
+  const int64_t elements_each = ceil_div(job.rows * job.columns, count);
+
+  void operator()(int64_t begin, int64_t end) const {
+    Converter converter(job);
+    are_tiles ? converter.convert_tiles(begin, end) : converter.convert_runs(begin, end);
+    converter.report(begin == 0);
+  }
+};
+
 }  // namespace
 
 void run(const Convert& job, Stream) {
-  if (is_set(job.skip)) return;
-  const bool tiled = job.transposed.data != nullptr;
-  const int64_t pieces = tiled ? ceil_div(job.rows, Converter::kTileRows) *
-                                     ceil_div(job.columns, Converter::kTileColumns)
-                               : job.rows * ceil_div(job.columns, Converter::kRun);
-  parallel_for(pieces, ceil_div(job.rows * job.columns, pieces), [&](int64_t begin, int64_t end) {
-    Converter converter(job);
-    tiled ? converter.convert_tiles(begin, end) : converter.convert_runs(begin, end);
-    converter.report(begin == 0);
-  });
+  if (!is_set(job.skip)) parallel_for(Pieces{job});
+}
+
+void run(const Convert& common, const Parts<ConvertPart>& parts, Stream) {
+  if (!is_set(common.skip)) parallel_for<Pieces>(common, parts);
 }
 
 }  // namespace te_overlay

@@ -84,7 +84,7 @@ class Quantizer {
         output, first_row, top >> shift_, columns, blocks,
         [&](int i, int j, auto& scale) { scale = scales[j][i]; });
     with_constant<8, 6, 4>(minifloat(job_.format.element).bits(), [&](auto bits) {
-      const int length = blocks * block_;
+      const int length = at_most(output.stored_length - top, kTile);
       tile_.for_each_column(length, columns, [&](int column, const uint8_t* codes) {
         prefetch<true>(output.codes_at(first_row + column + 16, top, bits), kTile * bits / 8);
         pack_row<bits>(output.codes_at(first_row + column, top, bits), codes, length);
@@ -94,7 +94,6 @@ class Quantizer {
 
  private:
   void load_patch(int64_t batch, int64_t top, int64_t left, int rows, int width) {
-    if (job_.format.has_overall_for_each) rule_ = ScaleRule(job_.format.of_matrix(batch));
     patch_.batch = batch, patch_.top = top, patch_.left = left, patch_.width = width;
     patch_.rows = at_most(job_.input.rows - top, rows);
     patch_.columns = at_most(job_.input.columns - left, width);
@@ -177,18 +176,19 @@ class Quantizer {
   }
 
   void along_columns(int32_t* scales, int row_in_tile, int64_t first_row) {
-    memset(patch_.values + patch_.rows * kTile, 0, (block_ - patch_.rows) * sizeof(float[kTile]));
+    const int rows = at_most(job_.along_columns.stored_length - patch_.top, block_);
+    memset(patch_.values + patch_.rows * kTile, 0, (rows - patch_.rows) * sizeof(float[kTile]));
     choose_factors(scales, kTile);
     with_element_format(job_.format.element, [&](auto element) {
-      encode_columns<decltype(element)::value>(row_in_tile, first_row);
+      encode_columns<decltype(element)::value>(rows, row_in_tile, first_row);
     });
   }
 
   template <Format Element>
-  __attribute__((noinline)) void encode_columns(int row_in_tile, int64_t first_row) {
+  __attribute__((noinline)) void encode_columns(int rows, int row_in_tile, int64_t first_row) {
     const Blocks& output = job_.along_columns;
     const float* factors = factors_;
-    for (int row = 0; row < block_; ++row) {
+    for (int row = 0; row < rows; ++row) {
       encode_run<Element>(
           tile_.bytes[row_in_tile + row], patch_.values + row * kTile, patch_.columns,
           [=](int at) { return load<Floats>(factors + at); }, {rule_.divides(), output.seed},
@@ -199,36 +199,46 @@ class Quantizer {
   static constexpr int kMaxBlocks = kPatchElements / kMinBlock;
 
   const Quantize& job_;
-  ScaleRule rule_;
+  const ScaleRule rule_;
   const int block_, shift_;
   Patch patch_;
   ByteTile<kTile, kTile> tile_;
   float factors_[kMaxBlocks];
 };
 
-}  // namespace
+struct Pieces {
+  const Quantize& job;
+  const bool are_tiles = job.along_columns.scales || job.format.height > 1;
+  const int64_t padded = round_up(job.input.columns, at_least(job.format.block, kGroup));
+  const int64_t width = are_tiles ? kTile : at_most(padded, kPatchElements);
+  const int64_t height = are_tiles ? kTile : kPatchElements / width;
+  const int64_t across = ceil_div(job.input.columns, width);
+  const int64_t down = ceil_div(job.input.rows, height);
+  const int64_t count = job.input.batches * down * across, elements_each = width * height;
 
-void run(const Quantize& job, Stream) {
-  if (is_set(job.skip)) return;
-  const Stack& input = job.input;
-  const bool tiled = job.along_columns.scales || job.format.height > 1;
-  const int64_t padded = round_up(input.columns, at_least(job.format.block, kGroup));
-  const int width = tiled ? kTile : at_most(padded, kPatchElements);
-  const int height = tiled ? kTile : kPatchElements / width;
-  const int64_t across = ceil_div(input.columns, width), down = ceil_div(input.rows, height);
-  parallel_for(input.batches * down * across, width * height, [&](int64_t begin, int64_t end) {
+  void operator()(int64_t begin, int64_t end) const {
     Quantizer quantizer(job);
     for (int64_t piece = begin; piece < end; ++piece) {
       const int64_t batch = piece / across / down, top = piece / across % down * height;
       const int64_t left = piece % across * width;
-      if (tiled) {
+      if (are_tiles) {
         quantizer.quantize_tile(batch, top, left);
       } else {
         // The last piece of a row may be narrow.
         quantizer.quantize_strip(batch, top, left, height, at_most(padded - left, width));
       }
     }
-  });
+  }
+};
+
+}  // namespace
+
+void run(const Quantize& job, Stream) {
+  if (!is_set(job.skip)) parallel_for(Pieces{job});
+}
+
+void run(const Quantize& common, const Parts<RowGroup>& groups, Stream) {
+  if (!is_set(common.skip)) parallel_for<Pieces>(common, groups);
 }
 
 }  // namespace te_overlay

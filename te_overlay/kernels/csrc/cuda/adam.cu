@@ -145,7 +145,8 @@ void run(const Adam& job, Stream stream) {
   for (int i = 0; i < job.count; ++i) spans += ceil_div(job.tensors[i].blocks(), kBlocksPerSpan);
   if (spans == 0) return;
   with_adam_formats(job, [&](auto moments, auto gradient) {
-    launch(step<decltype(moments)::value, Storage<decltype(gradient)::value>>, spans, job, stream);
+    launch(step<decltype(moments)::value, Storage<decltype(gradient)::value>>, grid_for(spans), job,
+           stream);
   });
 }
 

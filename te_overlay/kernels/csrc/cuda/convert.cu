@@ -48,9 +48,9 @@ class Converter {
     return out;
   }
 
-  __device__ __forceinline__ void report() const {
+  __device__ __forceinline__ void report(const Crew& crew) const {
     if (job_.amax) raise_to(job_.amax, amax_.result(job_.amax_of));
-    if (job_.scale_inv && thread_in_grid() == 0) *job_.scale_inv = 1.0f / scale_;
+    if (job_.scale_inv && crew.rank() == 0 && threadIdx.x == 0) *job_.scale_inv = 1.0f / scale_;
   }
 
  private:
@@ -66,10 +66,10 @@ class Converter {
 template <Format Source, Format Target>
 using Rows = Spans<Convert, kPerAccess<Storage<Source>, Storage<Target>>, kLoads>;
 
-template <Format Source, Format Target>
-__global__ void __launch_bounds__(kThreads)
-    convert_rows(const __grid_constant__ Rows<Source, Target> spans) {
+template <Format Source, Format Target, class Work>
+__global__ void __launch_bounds__(kThreads) convert_rows(const __grid_constant__ Work work) {
   using Spans = Rows<Source, Target>;
+  const Spans& spans = work.of_this_block();
   if (is_set(spans.job.skip)) return;
   Converter<Source, Target> converter(spans.job);
   spans.for_each([&](int64_t row, int64_t column) {
@@ -79,15 +79,16 @@ __global__ void __launch_bounds__(kThreads)
       converter.convert(in[i], row, column + i * Spans::kStep);
     }
   });
-  converter.report();
+  converter.report(spans.crew);
 }
 
 using Squares = Tiles<Convert, ByteTile::kSide, ByteTile::kSide>;
 
-template <Format Source, Format Target>
-__global__ void __launch_bounds__(kThreads) convert_tiles(const __grid_constant__ Squares tiles) {
+template <Format Source, Format Target, class Work>
+__global__ void __launch_bounds__(kThreads) convert_tiles(const __grid_constant__ Work work) {
   constexpr int kRows = ByteTile::kRowsPerThread;
   __shared__ ByteTile tile;
+  const Squares& tiles = work.of_this_block();
   const Convert& job = tiles.job;
   if (is_set(job.skip)) return;
   Converter<Source, Target> converter(job);
@@ -104,17 +105,19 @@ __global__ void __launch_bounds__(kThreads) convert_tiles(const __grid_constant_
                   left + line < job.columns ? job.rows - top - start : 0);
     });
   });
-  converter.report();
+  converter.report(tiles.crew);
 }
 
-template <Format Source, Format Target>
-void launch_convert(const Convert& job, Stream stream) {
+template <Format Source, Format Target, class... AnyParts>
+void launch_convert(const Convert& job, Stream stream, const AnyParts&... parts) {
   if constexpr (Source == Format::kNone || is_fp8(Target)) {
     if (job.transposed.data) {
-      return launch(convert_tiles<Source, Target>, Squares(job, 1, job.rows, job.columns), stream);
+      auto tiles = work_of(Squares(job, 1, job.rows, job.columns), parts...);
+      return launch(convert_tiles<Source, Target, decltype(tiles)>, tiles, stream);
     }
   }
-  launch(convert_rows<Source, Target>, Rows<Source, Target>(job, job.rows, job.columns), stream);
+  auto spans = work_of(Rows<Source, Target>(job, job.rows, job.columns), parts...);
+  launch(convert_rows<Source, Target, decltype(spans)>, spans, stream);
 }
 
 }  // namespace
@@ -126,6 +129,14 @@ void run(const Convert& job, Stream stream) {
     if (job.target == Format::kNone) return launch_convert<kSource, Format::kNone>(job, stream);
     with_tensor_format(job.target, [&](auto target) {
       launch_convert<kSource, decltype(target)::value>(job, stream);
+    });
+  });
+}
+
+void run(const Convert& common, const Parts<ConvertPart>& parts, Stream stream) {
+  with_wide_format(common.source, [&](auto source) {
+    with_constant<Format::kNone, Format::kE4M3, Format::kE5M2>(common.target, [&](auto target) {
+      launch_convert<decltype(source)::value, decltype(target)::value>(common, stream, parts);
     });
   });
 }

@@ -20,10 +20,13 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 #define TE_OVERLAY_MAX_BLOCKS 8192
 #endif
 
+inline int grid_for(int64_t blocks) { return at_most(blocks, TE_OVERLAY_MAX_BLOCKS); }
+
 template <class Job>
-void launch(void (*kernel)(Job), int64_t blocks, Job job, Stream stream) {
+void launch(void (*kernel)(Job), int grid, const Job& job, Stream stream) {
+  static_assert(sizeof(Job) <= 4096);
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(at_most(blocks, TE_OVERLAY_MAX_BLOCKS)));
+  config.gridDim = dim3(grid);
   config.blockDim = dim3(kThreads);
   config.stream = static_cast<cudaStream_t>(stream);
   const cudaError_t error = cudaLaunchKernelEx(&config, kernel, job);

@@ -11,7 +11,6 @@ constexpr int kMaxRows = 4, kCount = 8, kStep = kWarp * kCount;
 struct Warps {
   Matmul job;
   Divisor columns;
-  int64_t blocks() const { return ceil_div(job.groups * job.columns * kWarp, kThreads); }
 };
 
 // This thread's share of the sums for `count` input rows.
@@ -86,8 +85,9 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows(const __grid_constant__ 
 MatmulInputs matmul_inputs() { return {false, false}; }
 
 void run(const Matmul& job, Stream stream) {
+  const int grid = grid_for(ceil_div(job.groups * job.columns * kWarp, kThreads));
   with_element_format(job.format.element, [&](auto element) {
-    launch(few_rows<decltype(element)::value>, Warps{job, Divisor(job.columns)}, stream);
+    launch(few_rows<decltype(element)::value>, grid, Warps{job, Divisor(job.columns)}, stream);
   });
 }
 

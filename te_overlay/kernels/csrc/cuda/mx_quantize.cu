@@ -46,12 +46,6 @@ class Encoder {
   __device__ explicit Encoder(const BlockFormat& format)
       : rule_(format), element_(format.element), block_(static_cast<int>(format.block)) {}
 
-  // Call before the work on a matrix, which may lie past the end of the stack.
-  __device__ __forceinline__ void turn_to(const Quantize& job, int64_t batch) {
-    if (!job.format.has_overall_for_each) return;
-    rule_ = ScaleRule(job.format.of_matrix(at_most(batch, job.input.batches - 1)));
-  }
-
   __device__ __forceinline__ int chunks_per_block() const { return block_ / kChunk; }
   __device__ __forceinline__ int32_t code(int32_t amax) const { return rule_.code(amax); }
 
@@ -78,11 +72,11 @@ class Encoder {
     return codes;
   }
 
-  // Stores nothing past the row's last block.
+  // Stores nothing past the row's end.
   __device__ __forceinline__ void store(const ByteChunk& codes, int32_t code, const Blocks& output,
                                         int64_t row, int64_t position) const {
+    if (position >= output.stored_length) return;
     const int64_t block = position >> (__ffs(block_) - 1);
-    if (block >= output.per_row) return;
     if ((position & (block_ - 1)) == 0 && output.writes_scales(row)) {
       output.set_scale(output.scale_index(row, block), rule_.stored(code));
     }
@@ -102,7 +96,7 @@ class Encoder {
   }
 
  private:
-  ScaleRule rule_;
+  const ScaleRule rule_;
   const Format element_;
   const int block_;
 };
@@ -114,14 +108,14 @@ struct RowJob : Quantize {
 // A chunk of a 16-bit type already takes two loads.
 using Rows = Spans<RowJob, kChunk, (kLoads + 1) / 2>;
 
-template <Format Source>
-__global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ Rows spans) {
+template <Format Source, class Work>
+__global__ void __launch_bounds__(kThreads) quantize_rows(const __grid_constant__ Work work) {
+  const Rows& spans = work.of_this_block();
   const RowJob& job = spans.job;
   if (is_set(job.skip)) return;
-  Encoder encoder(job.format);
+  const Encoder encoder(job.format);
   spans.for_each([&](int64_t line, int64_t column) {
     const int64_t batch = job.matrix_rows.quotient(line), row = line - batch * job.input.rows;
-    encoder.turn_to(job, batch);
     Chunk<Storage<Source>> chunks[Rows::kSteps];
     load(chunks, Rows::kStep, job.input, batch, row, column);
     ROLLED for (int i = 0; i < Rows::kSteps; ++i, column += Rows::kStep) {
@@ -141,17 +135,17 @@ __device__ __forceinline__ int column_in_row(int row, int column) {
   return column ^ (row / kChunk * 4) ^ (row % 2 * 4) ^ (column / 32 * 8);
 }
 
-template <Format Source>
+template <Format Source, class Work>
 __global__ void __launch_bounds__(kThreads, Source == Format::kFloat32 ? 2 : 3)
-    quantize_tiles(const __grid_constant__ Strips tiles) {
+    quantize_tiles(const __grid_constant__ Work work) {
   constexpr int kRowsPerStep = kThreads / kAcross, kSteps = kTileRows / kRowsPerStep;
   __shared__ __align__(16) float staged[kTileRows][kTileColumns];
+  const Strips& tiles = work.of_this_block();
   const Quantize& job = tiles.job;
   if (is_set(job.skip)) return;
-  Encoder encoder(job.format);
+  const Encoder encoder(job.format);
   const Stack& input = job.input;
   tiles.for_each([&](int64_t batch, int64_t top, int64_t left) {
-    encoder.turn_to(job, batch);
     const int column = threadIdx.x % kAcross * kChunk;
     Chunk<Storage<Source>> chunks[kSteps];
     UNROLLED for (int i = 0; i < kSteps; ++i) {
@@ -186,15 +180,15 @@ __global__ void __launch_bounds__(kThreads, Source == Format::kFloat32 ? 2 : 3)
 using Squares = Tiles<Quantize, ByteTile::kSide, ByteTile::kSide>;
 
 // The input stays in registers between measuring and encoding, so it is read once.
-template <Format Source>
-__global__ void __launch_bounds__(kThreads)
-    quantize_squares(const __grid_constant__ Squares tiles) {
+template <Format Source, class Work>
+__global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_constant__ Work work) {
   constexpr int kRows = ByteTile::kRowsPerThread, kCells = ByteTile::kAcross;
   __shared__ ByteTile tile;
   __shared__ int32_t amaxes[kCells][kCells];  // Of cells of 16 x 16. A warp holds a row of them.
+  const Squares& tiles = work.of_this_block();
   const Quantize& job = tiles.job;
   if (is_set(job.skip)) return;
-  Encoder encoder(job.format);
+  const Encoder encoder(job.format);
   const Stack& input = job.input;
   const Blocks &by_rows = job.along_rows, &by_columns = job.along_columns;
   const auto code_at = [&](int row, int column) {
@@ -205,7 +199,6 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   tiles.for_each([&](int64_t batch, int64_t top, int64_t left) {
-    encoder.turn_to(job, batch);
     const int64_t row = top + ByteTile::row(), column = left + ByteTile::column();
     Chunk<Storage<Source>> chunks[kRows];
     UNROLLED for (int i = 0; i < kRows; ++i) load(chunks[i], input, batch, row + i, column);
@@ -242,21 +235,23 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-template <Format Source>
-void launch_quantize(Quantize job, Stream stream) {
+template <Format Source, class... AnyGroups>
+void launch_quantize(Quantize job, Stream stream, const AnyGroups&... groups) {
   const Stack& input = job.input;
   if (job.format.height > 1) {
-    const Squares tiles(job, input.batches, input.rows, input.columns);
-    return launch(quantize_squares<Source>, tiles, stream);
+    auto tiles = work_of(Squares(job, input.batches, input.rows, input.columns), groups...);
+    return launch(quantize_squares<Source, decltype(tiles)>, tiles, stream);
   }
   // A block that is wider than a tile needs a pass of its own.
   if (job.along_rows.scales && (!job.along_columns.scales || job.format.block > kTileColumns)) {
-    const Rows spans({job, Divisor(input.rows)}, job.along_rows.rows, input.columns);
-    launch(quantize_rows<Source>, spans, stream);
+    const RowJob rows{job, Divisor(input.rows)};
+    auto spans = work_of(Rows(rows, job.along_rows.rows, input.columns), groups...);
+    launch(quantize_rows<Source, decltype(spans)>, spans, stream);
     job.along_rows = {};
   }
   if (!job.along_columns.scales) return;
-  launch(quantize_tiles<Source>, Strips(job, input.batches, input.rows, input.columns), stream);
+  auto strips = work_of(Strips(job, input.batches, input.rows, input.columns), groups...);
+  launch(quantize_tiles<Source, decltype(strips)>, strips, stream);
 }
 
 }  // namespace
@@ -264,6 +259,12 @@ void launch_quantize(Quantize job, Stream stream) {
 void run(const Quantize& job, Stream stream) {
   with_tensor_format(job.input.format,
                      [&](auto source) { launch_quantize<decltype(source)::value>(job, stream); });
+}
+
+void run(const Quantize& common, const Parts<RowGroup>& groups, Stream stream) {
+  with_wide_format(common.input.format, [&](auto source) {
+    launch_quantize<decltype(source)::value>(common, stream, groups);
+  });
 }
 
 }  // namespace te_overlay

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kThreads, 2) each(const __grid_constant__ Coun
 
 template <class Task>
 void run_each(const Task& task, int64_t count, Stream stream) {
-  if (count > 0) launch(each<Task>, ceil_div(count, kThreads), Counted<Task>{task, count}, stream);
+  const int grid = grid_for(ceil_div(count, kThreads));
+  if (grid > 0) launch(each<Task>, grid, Counted<Task>{task, count}, stream);
 }
 
 TE_OVERLAY_INSTANTIATE_TASKS

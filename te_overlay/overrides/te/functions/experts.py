@@ -11,9 +11,8 @@ from te_overlay.kernels import ops
 from te_overlay.overrides.te.functions import layouts, nvfp4, quantization
 from te_overlay.overrides.te.functions.objects import Operand, Quantizer, is_delayed, kind_of
 from te_overlay.overrides.te.types import fp8_format_of_te
-from te_overlay.scaling.current import scale_for
-
-_TILE_ROWS = 128
+from te_overlay.tensor import groups
+from te_overlay.tensor.spec import ceil_div
 
 # The experts' quantizers must agree in all of these that they have.
 _SETTINGS = (
@@ -33,8 +32,8 @@ def split_quantize(
             f"cannot split {len(tensor)} rows into {sizes} for {len(quantizer_list)} quantizers"
         )
     x = quantization.values_of(tensor)
-    is_shared = x.ndim == 2 and len(sizes) > 1 and x.numel() and not disable_bulk_allocation
-    if not (is_shared and _can_share_a_launch(quantizer_list, x.device)):
+    is_shared = x.ndim == 2 and len(sizes) > 1 and x.numel()
+    if not (is_shared and _can_share_a_launch(quantizer_list, x.device, disable_bulk_allocation)):
         pairs = zip(x.split(sizes) if sizes else (), quantizer_list, strict=True)
         return [quantization.quantize_as(part, tensor.dtype, each) for part, each in pairs]
     together = _with_one_scale_each if kind_of(quantizer_list[0]) == "float8" else _in_blocks
@@ -46,7 +45,9 @@ def split_quantize(
     ]
 
 
-def _can_share_a_launch(quantizers: Sequence[Quantizer], device: torch.device) -> bool:
+def _can_share_a_launch(
+    quantizers: Sequence[Quantizer], device: torch.device, needs_own_buffers: bool
+) -> bool:
     first = quantizers[0]
     settings = {tuple(getattr(each, name, None) for name in _SETTINGS) for each in quantizers}
     if len(settings) > 1 or kind_of(first) in ("plain", "other"):
@@ -55,6 +56,8 @@ def _can_share_a_launch(quantizers: Sequence[Quantizer], device: torch.device) -
         getattr(each, "with_amax_reduction", False) or getattr(each, "use_existing_amax", False)
         for each in quantizers
     ):
+        return False
+    if needs_own_buffers and kind_of(first) != "float8":
         return False
     # Where TE's own GEMM may get the results, they must be contiguous.
     if kind_of(first) == "nvfp4" and hardware.has_mx_instructions(device):
@@ -66,68 +69,65 @@ def _can_share_a_launch(quantizers: Sequence[Quantizer], device: torch.device) -
 def _with_one_scale_each(
     x: Tensor, sizes: list[int], quantizers: Sequence[Quantizer]
 ) -> list[layouts.Fields]:
-    first, count, width = quantizers[0], len(sizes), x.shape[1]
-    target, whole = fp8_format_of_te(first.dtype), quantization.float8_fields(x, first)
-    codes, turned = (
-        None if each is None else each.view(-1) for each in (whole["data"], whole["data_transpose"])
-    )
-    amaxes = x.new_full((count,), getattr(first, "amax_epsilon", 0.0), dtype=torch.float32)
-    scale_invs = torch.ones_like(amaxes)
+    first, count, parts = quantizers[0], len(sizes), x.contiguous().split(sizes)
+    scale_invs = x.new_ones(count, dtype=torch.float32).split(1)
+    fields = [*map(quantization.float8_fields, parts, quantizers, scale_invs)]
     if is_delayed(first):
-        scales = torch.cat([each.scale.reshape(1) for each in quantizers])
-        ops.cast_groups(x, target.name, sizes, codes, turned, scales, amaxes, scale_invs)
-        torch._foreach_maximum_([each.amax for each in quantizers], amaxes.unbind())
+        scales, amaxes = [each.scale for each in quantizers], [each.amax for each in quantizers]
     else:
-        ops.cast_groups(x, target.name, sizes, None, None, None, amaxes, None, True)
-        scales = scale_for(
-            amaxes.nan_to_num_(torch.inf, torch.inf), target, first.force_pow_2_scales
-        )
-        ops.cast_groups(x, target.name, sizes, codes, turned, scales, None, scale_invs)
-        if hasattr(first, "amax"):  # Earlier releases keep both in the quantizer.
-            torch._foreach_copy_([each.amax for each in quantizers], amaxes.unbind())
-            torch._foreach_copy_([each.scale for each in quantizers], scales.unbind())
-    ends = itertools.accumulate(size * width for size in sizes)
-    return [
-        {
-            "data": None if codes is None else codes[end - size * width : end].view(size, width),
-            "data_transpose": (
-                None if turned is None else turned[end - size * width : end].view(width, size)
-            ),
-            "fp8_scale_inv": scale_inv,
-        }
-        for size, end, scale_inv in zip(sizes, ends, scale_invs.split(1), strict=True)
-    ]
+        measured = x.new_full((count,), first.amax_epsilon, dtype=torch.float32)
+        ops.measure_many(parts, measured)
+        scales, amaxes = [*quantization.current_scales(measured, quantizers).unbind()], []
+    outputs = (
+        [each[name] for each in fields if each[name] is not None]
+        for name in ("data", "data_transpose")
+    )
+    target = fp8_format_of_te(first.dtype).name
+    ops.cast_many(parts, target, *outputs, scales, amaxes, scale_invs, [0, 0, 0] * count)
+    return [{**each} for each in fields]
 
 
 def _in_blocks(
     x: Tensor, sizes: list[int], quantizers: Sequence[Quantizer]
 ) -> list[layouts.Fields]:
-    """Each expert starts a new tile, so that its codes and scales are slices of the whole."""
+    """TE's layout is made once for all experts, and each gets slices of it."""
     first, kind = quantizers[0], kind_of(quantizers[0])
-    gaps = [-size % _TILE_ROWS for size in sizes]
-    zeros = x.new_zeros(max(gaps), x.shape[1])
-    pieces = zip(x.split(sizes), (zeros[:gap] for gap in gaps), strict=True)
-    whole = torch.cat(list(itertools.chain(*pieces))) if any(gaps) else x
-    spans = [size + gap for size, gap in zip(sizes, gaps, strict=True)]
     if kind == "nvfp4":
-        pair = nvfp4.quantize_experts(whole, first, [span // _TILE_ROWS for span in spans])
+        rows, columns = nvfp4.quantize_experts(x, sizes, first)
     else:
-        pair = quantization.blocks_of(whole, first, "plain")
-    fields = layouts.block_fields(kind, whole.shape, pair)
+        spec, options = quantization.block_spec(first, "plain"), quantization.options_of(first)
+        usages = first.rowwise_usage, first.columnwise_usage
+        rows, columns = groups.quantize(x, sizes, spec, options, *usages)
+    stepped = torch.Size([sum(groups.rounded_up(sizes, groups.CODES_STEP)), x.shape[1]])
+    fields = layouts.block_fields(kind, x.shape, [rows, None])
+    for name, value in layouts.block_fields(kind, stepped, [None, columns]).items():
+        if value is not None:
+            fields[name] = value
 
     results = [dict(fields) for _ in sizes]
     for name, buffer in fields.items():
-        if not isinstance(buffer, Tensor):
-            continue
-        axis, tokens_each = _token_axis(kind, name, bool(fields.get("is_2D_scaled")))
-        starts = itertools.accumulate(spans, initial=0)
-        for expert, (own, size, start) in enumerate(zip(results, sizes, starts, strict=False)):
-            if name.startswith("amax"):
-                own[name] = buffer[expert : expert + 1]
-            else:
-                tokens = size + -size % _stored_multiple(first, name)
-                own[name] = buffer.narrow(axis, start // tokens_each, -(-tokens // tokens_each))
+        if isinstance(buffer, Tensor):
+            for own, part in zip(results, _slices(buffer, name, sizes, first), strict=True):
+                own[name] = part
     return results
+
+
+def _slices(buffer: Tensor, field: str, sizes: list[int], quantizer: Quantizer) -> Sequence[Tensor]:
+    if field.startswith("amax"):
+        return buffer.split(1)
+    if field == "rowwise_data":
+        return buffer.split(sizes)
+    has_squares = getattr(quantizer, "block_scaling_dim", 1) == 2
+    axis, tokens_each = _token_axis(kind_of(quantizer), field, has_squares)
+    step = groups.CODES_STEP if field.endswith("data") else groups.SCALES_STEP
+    starts = itertools.accumulate(groups.rounded_up(sizes, step), initial=0)
+    kept = groups.rounded_up(sizes, _stored_multiple(quantizer, field))
+    cuts = [
+        ceil_div(token, tokens_each)
+        for start, count in zip(starts, kept, strict=False)
+        for token in (start, start + count)
+    ]
+    return buffer.tensor_split(cuts, axis)[1::2]
 
 
 def _token_axis(kind: str, field: str, has_squares: bool) -> tuple[int, int]:
@@ -148,4 +148,4 @@ def _stored_multiple(quantizer: Quantizer, field: str) -> int:
     """What TE pads a buffer's tokens to."""
     if kind_of(quantizer) == "nvfp4" and field.startswith("columnwise"):
         return 64 if field.endswith("scale_inv") else 16 if quantizer.with_rht else 1
-    return 1 if field.endswith("data") else _TILE_ROWS
+    return 1 if field.endswith("data") else groups.SCALES_STEP

@@ -15,7 +15,7 @@ from te_overlay.overrides.te.functions import layouts
 from te_overlay.overrides.te.functions.objects import Quantizer
 from te_overlay.overrides.te.types import te_release
 from te_overlay.padding.functional import padded
-from te_overlay.tensor import Packed, Spec, quantizing
+from te_overlay.tensor import Packed, Spec, groups, quantizing
 
 _BLOCK = 16
 _TOP = formats.E2M1.max
@@ -28,36 +28,29 @@ def quantize(x: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None
     return [x if x is None else _quantize(x, quantizer, layout) for x in (rows, turned)]
 
 
-def quantize_experts(x: Tensor, quantizer: Quantizer, tiles: list[int]) -> list[Packed | None]:
-    """The same for experts that each have a number of equal tiles of rows, and an amax."""
-    numbers = torch.arange(len(tiles), device=x.device)
-    # Built on the device, so that a CUDA graph can hold it.
-    owners = torch.cat([number.expand(count) for number, count in zip(numbers, tiles, strict=True)])
+def quantize_experts(x: Tensor, sizes: list[int], quantizer: Quantizer) -> list[Packed | None]:
+    """The same for groups of rows, each with its own amax."""
 
-    def quantized(source: Tensor, is_turned: bool) -> Packed:
-        stack = source.unflatten(0, (len(owners), -1))
-        of_tiles = stack.abs().nan_to_num_(0, 0).amax((1, 2)).float()
-        amax = of_tiles.new_zeros(len(tiles)).scatter_reduce_(0, owners, of_tiles, "amax")
-        options = quantizing.Options(random_seeds(x, quantizer.stochastic_rounding), amax[owners])
-        values, spec = (
-            Packed.unquantized(stack.mT if is_turned else stack),
-            _spec(quantizer, "plain"),
-        )
-        codes, scales, *_ = quantizing.quantize(values, spec, options).with_scale_for_each_row()
-        assert scales is not None
-        codes, scales = (
-            part.transpose(0, 1).flatten(1) if is_turned else part.flatten(0, 1)
-            for part in (codes, scales)
-        )
-        return Packed(
-            codes,
-            scales,
-            amax,
-            spec._replace(height=1),
-            (source.t() if is_turned else source).shape,
-        )
+    def quantized(source: Tensor | None, sizes: list[int], is_turned: bool) -> Packed | None:
+        if source is None:
+            return None
+        seeds = random_seeds(x, quantizer.stochastic_rounding, count=2 * len(sizes))
+        options = quantizing.Options(seeds, groups.finite_amaxes(source, sizes))
+        spec = _spec(quantizer, "plain")
+        return groups.quantize(source, sizes, spec, options, not is_turned, is_turned)[is_turned]
 
-    return [x if x is None else quantized(x, bool(i)) for i, x in enumerate(_sources(x, quantizer))]
+    spans, apart = sizes, x
+    if quantizer.with_rht and quantizer.columnwise_usage:  # It must not mix two experts' rows.
+        spans = groups.rounded_up(sizes, _BLOCK)
+        apart = x if spans == sizes else _with_zeros_after_each(x, sizes, spans)
+    rows = x if quantizer.rowwise_usage else None
+    return [quantized(rows, sizes, False), quantized(_sources(apart, quantizer)[1], spans, True)]
+
+
+def _with_zeros_after_each(x: Tensor, sizes: list[int], spans: list[int]) -> Tensor:
+    zeros = x.new_zeros(_BLOCK, x.shape[1])
+    gaps = (zeros[: span - size] for size, span in zip(sizes, spans, strict=True))
+    return torch.cat([piece for pair in zip(x.split(sizes), gaps, strict=True) for piece in pair])
 
 
 def is_usual(quantizer: Quantizer) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from te_overlay import mx
+from te_overlay import formats, mx
 from te_overlay.kernels import casts, ops
 from te_overlay.overrides.te.functions import layouts, nvfp4
 from te_overlay.overrides.te.functions.objects import (
@@ -20,7 +20,6 @@ from te_overlay.overrides.te.functions.objects import (
     matrix_shape,
 )
 from te_overlay.overrides.te.types import AnyDType, fp8_format_of_te, torch_dtype_of
-from te_overlay.scaling.current import current_scale
 from te_overlay.scaling.operands import real_values
 from te_overlay.tensor import Packed, Spec, quantizing, views
 from te_overlay.tensor.packed import dense
@@ -82,11 +81,15 @@ def block_spec(quantizer: Quantizer, layout: str) -> Spec:
     return Spec(element, 128, 128 if quantizer.block_scaling_dim == 2 else 1, rounding=rounding)
 
 
+def options_of(quantizer: Quantizer) -> quantizing.Options:
+    return quantizing.Options(least_amax=getattr(quantizer, "amax_epsilon", 0.0))
+
+
 def blocks_of(matrix: Tensor, quantizer: Quantizer, layout: str) -> list[Packed | None]:
     if kind_of(quantizer) == "nvfp4":
         return nvfp4.quantize(matrix, quantizer, layout)
     spec, source = block_spec(quantizer, layout), Packed.unquantized(matrix)
-    options = quantizing.Options(least_amax=getattr(quantizer, "amax_epsilon", 0.0))
+    options = options_of(quantizer)
     if quantizer.rowwise_usage and quantizer.columnwise_usage:
         rows, columns = quantizing.quantize_both(source, spec, options)
         return [rows, views.transposed(columns)]
@@ -95,7 +98,9 @@ def blocks_of(matrix: Tensor, quantizer: Quantizer, layout: str) -> list[Packed 
     return [None, quantizing.quantize(views.transposed(source), spec, options)]
 
 
-def float8_fields(like: Tensor, quantizer: Quantizer) -> dict[str, Tensor | None]:
+def float8_fields(
+    like: Tensor, quantizer: Quantizer, scale_inv: Tensor | None = None
+) -> dict[str, Tensor | None]:
     """Where the GEMM reads both orders, TE keeps no transpose."""
     reads_both = sys.modules["transformer_engine.pytorch.utils"].is_non_tn_fp8_gemm_supported()
     has_transpose = quantizer.columnwise_usage and not reads_both
@@ -103,7 +108,7 @@ def float8_fields(like: Tensor, quantizer: Quantizer) -> dict[str, Tensor | None
     return {
         "data": casts.empty_codes(like) if quantizer.rowwise_usage or reads_both else None,
         "data_transpose": casts.empty_codes(turned) if has_transpose else None,
-        "fp8_scale_inv": like.new_ones(1, dtype=torch.float32),
+        "fp8_scale_inv": like.new_ones(1, dtype=torch.float32) if scale_inv is None else scale_inv,
     }
 
 
@@ -132,22 +137,23 @@ def _quantize_float8(
 
 
 def _scale(x: Tensor, quantizer: Quantizer) -> Tensor:
-    """Current scaling's. Earlier releases also leave it, and the amax, in the quantizer."""
-    own_amax = getattr(quantizer, "amax", None)
-
-    def settle(amax: Tensor) -> None:
-        if quantizer.with_amax_reduction:
-            group = quantizer._canonicalized_amax_reduction_group()
-            dist.all_reduce(amax.nan_to_num_(torch.inf, torch.inf), dist.ReduceOp.MAX, group)
-        if own_amax is not None:
-            own_amax.copy_(amax.view_as(own_amax))
-
     measured = quantizer.amax if getattr(quantizer, "use_existing_amax", False) else x
-    options = (quantizer.force_pow_2_scales, quantizer.amax_epsilon, settle)
-    scale = current_scale(measured, fp8_format_of_te(quantizer.dtype), *options)
-    if own_amax is not None:
-        quantizer.scale.copy_(scale.view_as(quantizer.scale))
-    return scale
+    amax = x.new_full((1,), quantizer.amax_epsilon, dtype=torch.float32)
+    ops.measure(measured, formats.of_dtype(measured.dtype).name, amax)
+    if quantizer.with_amax_reduction:
+        group = quantizer._canonicalized_amax_reduction_group()
+        dist.all_reduce(amax.nan_to_num_(torch.inf, torch.inf), dist.ReduceOp.MAX, group)
+    return current_scales(amax, [quantizer])
+
+
+def current_scales(amaxes: Tensor, quantizers: Sequence[Quantizer]) -> Tensor:
+    """For quantizers with the same settings. Earlier releases also keep both in the quantizer."""
+    first = quantizers[0]
+    scales = ops.current_scale(amaxes, fp8_format_of_te(first.dtype).name, first.force_pow_2_scales)
+    if hasattr(first, "amax"):
+        kept = [*(each.amax for each in quantizers), *(each.scale for each in quantizers)]
+        torch._foreach_copy_([each.view(1) for each in kept], [*amaxes.split(1), *scales.split(1)])
+    return scales
 
 
 def create_empty_quantized_tensor(

@@ -1,6 +1,7 @@
 """The one cast behind all of TE 1.x's spellings of it."""
 
 import enum
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import torch
@@ -75,6 +76,33 @@ def cast(
     return results
 
 
+def cast_many(
+    inputs: Sequence[AnyTensor], otype: AnyDType, jobs: Sequence[tuple[Slots, Buffer, Buffer]]
+) -> list[tuple[Codes, Codes]]:
+    """`cast` for each input. Nothing is written if any entry is refused."""
+    pairs = list(zip(inputs, jobs, strict=True))
+    if pairs and all(_is_usual(inp, inputs[0], *job) for inp, job in pairs):
+        prepared = [_prepared(inp, *job) for inp, job in pairs]  # type: ignore[arg-type]
+        codes = [list(each) for each in zip(*(views for _, views in prepared), strict=True)]
+        scalars = [[slots[at] for slots, _, _ in jobs] for at in range(3)]
+        indices = [index for slots, _, _ in jobs for index in slots[3:]]
+        ops.cast_many(list(inputs), fp8_format_of_te(otype).name, *codes, *scalars, indices)
+        return [results for results, _ in prepared]
+
+    # A rehearsal with the no-op flag set finds a bad entry before a good one is written.
+    for inp, (slots, *buffers) in pairs[1:]:
+        aliases = [each.detach() if isinstance(each, Tensor) else each for each in buffers]
+        skip = torch.ones(1, dtype=torch.float32, device=getattr(inp, "device", None))
+        cast(inp, otype, slots, aliases[0], aliases[1], skip)
+    return [cast(inp, otype, *job) for inp, job in pairs]
+
+
+def _is_usual(inp: AnyTensor, first: AnyTensor, slots: Slots, *buffers: Buffer) -> bool:
+    """Whether it has only plain tensors, on the first input's device."""
+    tensors = (first, inp, *slots[:3], *(each for each in buffers if each is not NEW))
+    return all(is_plain(each) and each.device == first.device for each in tensors)
+
+
 def _stand_in(inp: AnyTensor, slots: Slots) -> AnyTensor:
     """An MXTensor's values take TE's scale, or else the one that a ScalingTensor would get."""
     values = real_values(inp, torch.float32).detach()
@@ -104,6 +132,15 @@ def _cast(
     if not is_plain(inp):
         assert is_scaling_tensor(inp)
         return _cast_scaled(inp, otype, slots, output, transposed, noop)
+    results, views = _prepared(inp, slots, output, transposed)
+    ops.cast(inp, fp8_format_of_te(otype).name, *views, *slots, noop)
+    return results
+
+
+def _prepared(
+    inp: Tensor, slots: Slots, output: Buffer, transposed: Buffer
+) -> tuple[tuple[Codes, Codes], tuple[Codes, Codes]]:
+    """The two buffers as the caller gets them, and as the operator does."""
     if slots.scale is None or slots.amax is None:
         raise ValueError("scale and amax may be None only when the input is a ScalingTensor")
     codes = codes_t = None
@@ -115,8 +152,7 @@ def _cast(
         transposed = codes_t = casts.empty_transposed_codes(inp)
     elif transposed is not None:
         codes_t = _viewed(transposed, casts.transposed_shape(inp))
-    ops.cast(inp, fp8_format_of_te(otype).name, codes, codes_t, *slots, noop)
-    return output, transposed
+    return (output, transposed), (codes, codes_t)
 
 
 def _viewed(buffer: Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from te_overlay.kernels import casts, ops
-from te_overlay.overrides.te.te1.casting import NEW, Codes, Slots, bias_gradient, cast
+from te_overlay.overrides.te.te1.casting import NEW, Codes, Slots, bias_gradient, cast, cast_many
 from te_overlay.overrides.te.types import (
     AnyDType,
     format_of_te,
@@ -81,7 +81,8 @@ def fused_multi_cast_transpose(
     otype: AnyDType,
 ) -> None:
     lists = (scale_list, amax_list, scale_inv_list, cast_output_list, transposed_output_list)
-    _cast_many(input_list, otype, [(Slots(*row[:3]), *row[3:]) for row in _rows(input_list, lists)])
+    jobs = [(Slots(*scalars), a, b) for *scalars, a, b in _rows(input_list, lists)]
+    cast_many(input_list, otype, jobs)
 
 
 def fused_multi_cast_transpose_alloc(
@@ -96,7 +97,7 @@ def fused_multi_cast_transpose_alloc(
 ) -> tuple[list[Codes], list[Codes]]:
     rows = _rows(input_list, (scale_indices, amax_indices, scale_inv_indices))
     jobs = [(Slots(scale, amax, scale_inv, *map(int, row)), NEW, NEW) for row in rows]
-    pairs = _cast_many(input_list, otype, jobs)
+    pairs = cast_many(input_list, otype, jobs)
     return [codes for codes, _ in pairs], [transposed for _, transposed in pairs]
 
 
@@ -105,17 +106,6 @@ def _rows(inputs: Sequence[AnyTensor], lists: Sequence[Sequence]) -> list[tuple]
     if len(set(lengths)) > 1:
         raise ValueError(f"the lists must have one entry for each input; they have {lengths}")
     return list(zip(*lists, strict=True))
-
-
-def _cast_many(
-    inputs: Sequence[AnyTensor], otype: AnyDType, jobs: Sequence[tuple]
-) -> list[tuple[Codes, Codes]]:
-    # A rehearsal with the no-op flag set finds a bad entry before a good one is written.
-    for inp, (slots, *buffers) in zip(inputs[1:], jobs[1:], strict=True):
-        aliases = [each.detach() if isinstance(each, Tensor) else each for each in buffers]
-        skip = torch.ones(1, dtype=torch.float32, device=getattr(inp, "device", None))
-        cast(inp, otype, slots, aliases[0], aliases[1], skip)
-    return [cast(inp, otype, *job) for inp, job in zip(inputs, jobs, strict=True)]
 
 
 def cast_to_fp8(

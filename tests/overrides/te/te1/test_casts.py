@@ -273,6 +273,27 @@ def test_patches_hold_when_compiled(te1, backend, scaled):
     assert (amax.item(), scale_inv.item()) == (x.abs().max().item(), 1 / scale)
 
 
+def test_many_casts_are_one_operator_and_compile(te1):
+    def job(x, scale, amax, scale_inv):
+        indices = [2, 0, 1]
+        return te1.tex.fused_multi_cast_transpose_alloc(
+            list(x.split([3, 20, 9])), scale, amax, scale_inv, *[indices] * 3, otype(te1)
+        )
+
+    x, scale = varied((32, 48)), torch.tensor([0.5, 3.0, 7.0])
+    with torch.profiler.profile() as profile:
+        job(x, scale, torch.zeros(3), torch.zeros(3))
+    assert {each.name for each in profile.events() if "te_overlay" in each.name} == {
+        "te_overlay::cast_many"
+    }
+    amax, scale_inv = torch.zeros(2, 3).unbind()
+    results = torch.compile(job, backend="aot_eager", fullgraph=True)(x, scale, amax, scale_inv)
+    for part, slot, codes, turned in zip(x.split([3, 20, 9]), [2, 0, 1], *results, strict=True):
+        assert_same(codes, reference.encode(part, "e4m3", scale[slot].item()))
+        assert_same(turned, codes.t())
+        assert (amax[slot], scale_inv[slot]) == (part.abs().max(), 1 / scale[slot])
+
+
 def test_metas_and_rebinding_when_compiled(te1):
     meta = te1.tex.FP8TensorMeta()
     meta.scale, meta.scale_inv, meta.amax_history = torch.ones(3), torch.ones(3), torch.zeros(1, 3)

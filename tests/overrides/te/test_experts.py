@@ -1,0 +1,109 @@
+"""Quantizing the tokens of all experts at once."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.helpers import assert_same, needs_no_gpu, needs_te
+from tests.overrides.te.reference import RECIPES, autocast
+
+pytestmark = [
+    pytest.mark.te, needs_te(2), needs_no_gpu,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.parametrize("recipe", [*filter(None, RECIPES)]),
+]  # fmt: skip
+
+USAGES = [(True, True), (True, False), (False, True)]
+
+
+@pytest.fixture
+def tex(te):
+    import transformer_engine_torch
+
+    return transformer_engine_torch
+
+
+def quantizers_for(te, tex, recipe, x, sizes):
+    module = te.GroupedLinear(len(sizes), x.shape[1], 16, params_dtype=x.dtype)
+    with (
+        autocast(te, recipe),
+        mock.patch.object(tex, "split_quantize", wraps=tex.split_quantize) as split,
+    ):
+        module(x, sizes)
+    return split.call_args.args[2]
+
+
+class Kernels(TorchDispatchMode):
+    """The operators that touch memory: torch's too."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not (operator.is_view or "empty" in operator.name()):
+            self.names.append(operator.name())
+        return operator(*args, **kwargs or {})
+
+
+def test_more_experts_take_no_more_kernels(te, tex, recipe):
+    def kernels(sizes):
+        x = torch.randn(sum(sizes), 64)
+        quantizers = quantizers_for(te, tex, recipe, x, sizes)
+        with Kernels() as seen:
+            tex.split_quantize(x, sizes, quantizers)
+        return seen.names
+
+    few = kernels([5, 200])
+    assert few == kernels(list(range(9)))
+    assert any(name.startswith("te_overlay::") for name in few)
+
+
+@pytest.mark.parametrize("usages", USAGES)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 34), (torch.bfloat16, 256)])
+def test_each_gets_the_bytes_that_it_gets_alone(te, tex, recipe, dtype, width, usages):
+    sizes = [21, 0, 150, 1, 128]
+    x = (torch.randn(300, width) * torch.logspace(-3, 3, 300)[:, None]).to(dtype)
+    x[30, 3] = torch.inf
+    quantizers = quantizers_for(te, tex, recipe, x, sizes)
+    for index, each in enumerate(quantizers):
+        each.optimize_for_gemm = False  # Together, scales are never swizzled.
+        each.set_usage(rowwise=usages[0], columnwise=usages[1])
+        if recipe == "delayed":
+            each.scale.fill_(index + 0.5), each.amax.zero_()
+    alone = [each(part) for each, part in zip(quantizers, x.split(sizes), strict=True)]
+    amaxes = [each.amax.clone() for each in quantizers if hasattr(each, "amax")]
+    for each in quantizers if amaxes else ():
+        each.amax.zero_()
+
+    for ours, theirs in zip(tex.split_quantize(x, sizes, quantizers), alone, strict=True):
+        for name, expected in vars(theirs).items():
+            actual = vars(ours)[name]
+            assert (actual is None) == (expected is None)
+            if torch.is_tensor(expected) and expected.numel():
+                # Blockwise FP8 pads its scales further than TE needs.
+                is_longer = recipe == "fp8_blocks" and "scale_inv" in name
+                assert_same(actual[:, : expected.shape[1]] if is_longer else actual, expected)
+    for each, expected in zip(quantizers, amaxes, strict=False):
+        assert_same(each.amax, expected)
+
+
+def test_small_experts_take_little_more_than_their_codes(te, tex, recipe):
+    sizes, x = [15] * 20, torch.randn(300, 256)
+    results = tex.split_quantize(x, sizes, quantizers_for(te, tex, recipe, x, sizes))
+    buffers = (
+        each for result in results for each in vars(result).values() if torch.is_tensor(each)
+    )
+    memory = {
+        each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in buffers
+    }
+    assert sum(memory.values()) < 2.7 * x.numel()
+
+
+def test_buffers_that_may_be_offloaded_are_not_shared(te, tex, recipe):
+    sizes, x = [32, 64], torch.randn(96, 64)
+    results = tex.split_quantize(x, sizes, quantizers_for(te, tex, recipe, x, sizes), True)
+    codes = [vars(each).get("_data", vars(each).get("_rowwise_data")) for each in results]
+    assert codes[0].untyped_storage() is not codes[1].untyped_storage()
