@@ -281,6 +281,25 @@ def test_a_te_that_we_do_not_know_still_imports(tmp_path, version):
     run_python(program, PYTHONPATH=write_package(tmp_path, files))
 
 
+@needs_no_te
+@pytest.mark.parametrize("first", ["te_overlay", "transformer_engine"])
+def test_the_release_is_known_while_te_is_still_importing(tmp_path, first):
+    files = {
+        "transformer_engine-2.5.0.dist-info/METADATA": "Name: transformer_engine\nVersion: 2.5.0",
+        "transformer_engine/__init__.py": "from . import pytorch\n__version__ = '2.5.0'",
+        "transformer_engine/pytorch/__init__.py": "import transformer_engine_torch",
+        "transformer_engine_torch.py": "def quantize(): ...",
+    }
+    program = f"""
+        import {first}
+        import te_overlay, transformer_engine.pytorch
+        rows = {{row.target: row for row in te_overlay.status()}}
+        assert rows["transformer_engine_torch.quantize"].state == "applied"
+        assert "2.12 to" in rows["transformer_engine_torch.generic_gemm"].reason
+    """
+    run_python(program, PYTHONPATH=write_package(tmp_path, files))
+
+
 @needs_te()
 @needs_no_gpu
 def test_uninstalling_gives_te_its_own_code_back():

@@ -4,6 +4,7 @@ import enum
 import functools
 import re
 import sys
+from importlib import metadata
 from typing import Protocol, SupportsInt
 
 import torch
@@ -15,14 +16,23 @@ from te_overlay.scaling.dtypes import FORMAT_BY_NAME, format_of
 TE = "transformer_engine"
 TE_PYTORCH = "transformer_engine.pytorch"
 CPP_EXTENSIONS = "transformer_engine.pytorch.cpp_extensions"
+LINEARS = [
+    (f"{TE_PYTORCH}.module.linear", "Linear"),
+    (f"{TE_PYTORCH}.module.layernorm_linear", "LayerNormLinear"),
+    (f"{TE_PYTORCH}.module.layernorm_mlp", "LayerNormMLP"),
+    (f"{TE_PYTORCH}.module.grouped_linear", "GroupedLinear"),
+]
 TEX = "transformer_engine_torch"
 OLD_TEX = "transformer_engine_extensions"  # TEX's name until TE 1.7
 
 
 def te_release() -> tuple[int, int]:
     """A TE that gives no version is taken for the latest that we know of its kind."""
-    found = re.match(r"(\d+)\.(\d+)", str(getattr(sys.modules.get(TE), "__version__", "")))
-    if found:
+    # TE copies `__version__` from its metadata only after it has imported what we patch.
+    version = getattr(sys.modules.get(TE), "__version__", None) or next(
+        (each.version for each in metadata.distributions(name=TE)), ""
+    )
+    if found := re.match(r"(\d+)\.(\d+)", str(version)):
         return int(found[1]), int(found[2])
     return (
         (1, 14) if hasattr(sys.modules.get(CPP_EXTENSIONS), "fused_attn_fwd_qkvpacked") else (2, 21)
