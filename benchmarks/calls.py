@@ -119,6 +119,11 @@ def clipping(table, x):
     table.row("clip_grad_norm_", shape, ours, lambda: {"unquantized": theirs}, agree=within(0.2))
 
 
+def same_values(ours, theirs):
+    pairs = zip(ours, theirs, strict=True)
+    return all(torch.equal(a.dequantize(), b.dequantize()) for a, b in pairs if a.size(0))
+
+
 def te_calls(table, x):
     import transformer_engine.pytorch as te
     import transformer_engine_torch as tex
@@ -156,6 +161,17 @@ def te_calls(table, x):
     for name, quantizer in quantizers.items():
         quantizer.internal = True
         table.row(f"TE's quantizer, {name}", x.shape, lambda q=quantizer: q(x), dict, 4 * x.numel())
+    # Ragged, as a router leaves them.
+    cuts = torch.randint(tokens + 1, (63,), generator=torch.Generator().manual_seed(0)).sort()[0]
+    parts = x.tensor_split(cuts)
+    sizes = [*map(len, parts)]
+    for name, quantizer in quantizers.items():
+        own = [copy.deepcopy(quantizer) for _ in parts]
+        peers = {"a call for each": lambda own=own: [*map(tex.quantize, parts, own)]}
+        table.row(
+            f"64 experts' tokens, {name}", x.shape,
+            lambda own=own: tex.split_quantize(x, sizes, own), peers.copy, agree=same_values,
+        )  # fmt: skip
     for kind, (layer, arguments) in layers.items():
         for name in quantizers:
             ours = passes(copy.deepcopy(layer), arguments, getattr(recipe, name)())

@@ -3,7 +3,15 @@
 from functools import partial
 
 from te_overlay.overrides.patching.patch import Group, Patch
-from te_overlay.overrides.te import copies, frozen, gates, mends, module_arguments, without_gpu
+from te_overlay.overrides.te import (
+    calibration,
+    copies,
+    frozen,
+    gates,
+    mends,
+    module_arguments,
+    without_gpu,
+)
 from te_overlay.overrides.te.functions import routing as te2_routing
 from te_overlay.overrides.te.functions import table as functions
 from te_overlay.overrides.te.functions.table import by_name
@@ -15,7 +23,7 @@ from te_overlay.overrides.te.te1 import (
     routing,
     wrappers,
 )
-from te_overlay.overrides.te.types import CPP_EXTENSIONS, OLD_TEX, TE_PYTORCH, TEX
+from te_overlay.overrides.te.types import CPP_EXTENSIONS, LINEARS, OLD_TEX, TE_PYTORCH, TEX
 
 _COMPILED = (
     compiled.fused_cast_transpose,
@@ -59,12 +67,6 @@ def _te1_patches(wraps: bool) -> list[Patch]:
 
 _STATE = f"{TE_PYTORCH}.quantization|{TE_PYTORCH}.fp8"
 _UTILS = f"{TE_PYTORCH}.utils"
-_LINEARS = {
-    "linear": "Linear",
-    "layernorm_linear": "LayerNormLinear",
-    "layernorm_mlp": "LayerNormMLP",
-    "grouped_linear": "GroupedLinear",
-}
 
 CUDA_MEANS_CPU = Patch(TE_PYTORCH, "cuda", change=without_gpu.CudaMeansCpu)
 
@@ -75,10 +77,7 @@ _MODULES = [
     Patch(_UTILS, "assert_dim_for_fp8_exec", gates.wrap_alignment_check),
     Patch(_UTILS, "assert_dim_for_all_gather", gates.wrap_alignment_check, optional=True),
     Patch(_UTILS, "check_gemm_dims", gates.wrap_compiled_check, optional=True),
-    *(
-        Patch(f"{TE_PYTORCH}.module.{file}", f"{name}.forward", module_arguments.wrap_forward)
-        for file, name in _LINEARS.items()
-    ),
+    *(Patch(module, f"{name}.forward", module_arguments.wrap_forward) for module, name in LINEARS),
     *(
         Patch(f"{TE_PYTORCH}.module._common", name, module_arguments.wrap_noop_cat, optional=True)
         for name in ("noop_cat", "_noop_cat")
@@ -92,7 +91,7 @@ _MODULES = [
     Patch(TEX, "<copies in tables>", change=functions.TablesOfFunctions),
     CUDA_MEANS_CPU,
 ]
-_TE2_MENDS = [*mends.TE2, *frozen.TE2, *copies.PATCHES]
+_TE2_MENDS = [*mends.TE2, *frozen.TE2, *copies.PATCHES, *calibration.PATCHES]
 _ANYWHERE = "runs its modules on any shape, device and recipe"
 
 GROUPS = (
@@ -116,5 +115,8 @@ GROUPS = (
         (2, 12),
         (2, 21),
         [*functions.TE2_ROUTED, *functions.TE2_ON_CPU, *_TE2_MENDS, *_MODULES],
+    ),
+    Group(
+        "calibrates without quantizing", (2, 12), (2, 15), calibration.BEFORE_2_16, is_final=True
     ),
 )

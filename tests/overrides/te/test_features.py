@@ -87,14 +87,6 @@ def test_an_empty_batch_of_sequences(te, kind, shape):
     assert not any(each.any() for each in of_parameters)
 
 
-def test_calibration_records_the_amax_and_changes_no_result(te):
-    module, x = te.Linear(33, 16), torch.randn(5, 33)
-    with te.fp8_autocast(enabled=False, calibrating=True):
-        assert torch.equal(module(x), torch.nn.functional.linear(x, module.weight, module.bias))
-    if TE_VERSION < (2, 0):  # TE 2's Linear has no quantizer to tell while FP8 is off.
-        assert module.fp8_meta["scaling_fwd"].amax_history[0, 0] == x.abs().max()
-
-
 def test_graphed_callables_run_eagerly(te):
     module, x = te.Linear(32, 16), torch.randn(8, 32)
     assert torch.equal(te.make_graphed_callables(module, (x,))(x), x @ module.weight.t())
