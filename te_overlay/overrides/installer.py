@@ -16,9 +16,8 @@ from te_overlay.distributed import ddp
 from te_overlay.nn import conversion
 from te_overlay.overrides.msamp import names as msamp
 from te_overlay.overrides.patching import importing, patch
-from te_overlay.overrides.patching.patch import Outcome, State, Supplied
+from te_overlay.overrides.patching.patch import Group, Outcome, State, Supplied
 from te_overlay.overrides.te import stand_ins
-from te_overlay.overrides.te.table import CUDA_MEANS_CPU, GROUPS
 from te_overlay.overrides.te.types import OLD_TEX, TE, TE_PYTORCH, TEX, te_release
 from te_overlay.overrides.te.without_gpu import CudaMeansCpu
 
@@ -27,8 +26,17 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("te_overlay")
 
-# Each target, and whether te_overlay.standalone supplies it.
-_TARGETS = {each.target: each.supply is not None for group in GROUPS for each in group.patches}
+
+def _groups() -> Sequence[Group]:
+    """Most of the overlay's code hangs on the table, so it is imported only when it is needed."""
+    from te_overlay.overrides.te.table import GROUPS
+
+    return GROUPS
+
+
+def _targets() -> dict[str, bool]:
+    """Each target, and whether te_overlay.standalone supplies it."""
+    return {each.target: each.supply is not None for group in _groups() for each in group.patches}
 
 
 class PatchStatus(NamedTuple):
@@ -148,14 +156,14 @@ class _Overlay:
 
     @property
     def cuda_means_cpu(self) -> CudaMeansCpu | None:
-        change = self.outcomes.get(CUDA_MEANS_CPU.target, _UNPATCHED).change
-        return change if isinstance(change, CudaMeansCpu) else None
+        changes = (outcome.change for outcome in self.outcomes.values())
+        return next((change for change in changes if isinstance(change, CudaMeansCpu)), None)
 
     def patch_te(self) -> None:
         self.te_failure = None
         release = te_release()
         self.te_major = release[0]
-        for group in GROUPS:
+        for group in _groups():
             outcomes = patch.apply(group, release)
             # Of the groups that name a target, one at most is for this release.
             for target, outcome in outcomes.items():
@@ -173,8 +181,8 @@ class _Overlay:
     def report(self) -> Iterator[PatchStatus]:
         if TE in sys.modules and TE_PYTORCH not in sys.modules:
             self.try_importing_te()  # It failed before we were watching; this finds out why.
-        for target in _TARGETS:
-            yield PatchStatus(target, *self._state_of(target))
+        for target, can_stand_in in _targets().items():
+            yield PatchStatus(target, *self._state_of(target, can_stand_in))
         for name in (OLD_TEX, "msamp"):
             if name in self.supplied:
                 yield PatchStatus(name, "applied", "supplied by te_overlay")
@@ -183,11 +191,11 @@ class _Overlay:
             else:
                 yield PatchStatus(name, "pending", "supplied when it is imported")
 
-    def _state_of(self, target: str) -> tuple[State, str]:
+    def _state_of(self, target: str, can_stand_in: bool) -> tuple[State, str]:
         broken = self.te_failure and f"Transformer Engine failed to import: {self.te_failure}"
         missing = broken or "Transformer Engine is not installed"
         outcome = self.outcomes.get(target)
-        if self.standalone and _TARGETS[target]:
+        if self.standalone and can_stand_in:
             return "applied", f"supplied by te_overlay.standalone, because {missing}"
         if outcome is not None:
             if outcome.change is not None and not outcome.change.is_intact():
@@ -198,7 +206,6 @@ class _Overlay:
         return "pending", f"{TE_PYTORCH} has not been imported yet"
 
 
-_UNPATCHED = Outcome("skipped", "")
 _overlay = _Overlay()
 
 
@@ -244,7 +251,7 @@ def status() -> Status:
     """
     if _overlay in sys.meta_path:
         return Status(_overlay.report())
-    return Status(PatchStatus(target, "skipped", "uninstalled") for target in _TARGETS)
+    return Status(PatchStatus(target, "skipped", "uninstalled") for target in _targets())
 
 
 def stand_in_for_te() -> None:

@@ -7,6 +7,8 @@ later stages run it, and keep the kernels that it calls.
 import contextlib
 import functools
 import hashlib
+import io
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -26,8 +28,13 @@ library = torch.library.Library("te_overlay_tensor", "DEF")
 
 
 def _revision() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+    digest = hashlib.sha256()
+    # A Path for each file would double the time, which every import pays.
+    for folder, _, names in sorted(os.walk(Path(__file__).parents[1])):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with io.FileIO(f"{folder}/{name}") as source:
+                digest.update(source.read())
+    return digest.hexdigest()[:16]
 
 
 # The compiler's cache on disk is keyed by what Dynamo sees, so it would outlive an upgrade.

@@ -52,6 +52,7 @@ def test_import_is_light(tmp_path):
         import sys, torch
         before = set(sys.modules)
         import te_overlay
+        assert "te_overlay.overrides.te.table" not in sys.modules
         te_overlay.status()
         heavy = ("transformer_engine", "msamp", "torch.utils.cpp_extension", "torch._dynamo")
         assert not [name for name in set(sys.modules) - before if name.startswith(heavy)]

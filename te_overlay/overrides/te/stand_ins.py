@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NoReturn
 
-from te_overlay.overrides.te.table import TE1_FUNCTIONS
+from te_overlay.overrides.patching.patch import Function
 from te_overlay.overrides.te.types import CPP_EXTENSIONS, OLD_TEX, TE, TE_PYTORCH, TEX, TYPES
 
 STANDALONE = (TE, TE_PYTORCH, CPP_EXTENSIONS, TEX)
@@ -25,10 +25,15 @@ def _refuse_the_rest(module: ModuleType, message: Callable[[str], str]) -> None:
     vars(module)["__getattr__"] = refuse
 
 
+def _te1_functions(module: str) -> dict[str, Function]:
+    from te_overlay.overrides.te.table import TE1_FUNCTIONS  # Not at te_overlay's own import.
+
+    return TE1_FUNCTIONS.get(module, {})
+
+
 def fill_standalone(module: ModuleType) -> None:
-    name = module.__name__
-    if name in TE1_FUNCTIONS:
-        vars(module).update(TE1_FUNCTIONS[name], **{kind.__name__: kind for kind in TYPES})
+    if functions := _te1_functions(module.__name__):
+        vars(module).update(functions, **{kind.__name__: kind for kind in TYPES})
     _refuse_the_rest(module, needs_real_te)
 
 
@@ -37,7 +42,7 @@ def fill_old_tex(module: ModuleType, te_major: int | None) -> None:
     if te_major == 1:
         sys.modules[OLD_TEX] = sys.modules[TEX]
         return
-    vars(module).update(TE1_FUNCTIONS[TEX])
+    vars(module).update(_te1_functions(TEX))
     for kind in TYPES:
         real = getattr(sys.modules[TEX], kind.__name__, kind) if te_major else kind
         setattr(module, kind.__name__, real)

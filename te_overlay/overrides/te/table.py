@@ -68,8 +68,6 @@ def _te1_patches(wraps: bool) -> list[Patch]:
 _STATE = f"{TE_PYTORCH}.quantization|{TE_PYTORCH}.fp8"
 _UTILS = f"{TE_PYTORCH}.utils"
 
-CUDA_MEANS_CPU = Patch(TE_PYTORCH, "cuda", change=without_gpu.CudaMeansCpu)
-
 _MODULES = [
     *functions.SHARED,
     Patch(_STATE, "autocast", change=gates.open_autocast),
@@ -89,7 +87,7 @@ _MODULES = [
     ),
     Patch(TEX, "<the other functions>", change=functions.name_what_is_lacking),
     Patch(TEX, "<copies in tables>", change=functions.TablesOfFunctions),
-    CUDA_MEANS_CPU,
+    Patch(TE_PYTORCH, "cuda", change=without_gpu.CudaMeansCpu),
 ]
 _TE2_MENDS = [*mends.TE2, *frozen.TE2, *copies.PATCHES, *calibration.PATCHES]
 _ANYWHERE = "runs its modules on any shape, device and recipe"
