@@ -23,6 +23,8 @@ def _define(name: str, arguments: str, result: str = "()") -> Callable:
         tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
         if not tensors:
             raise ValueError(f"{name} was given no tensor")
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            raise TypeError(f"{name} takes no sparse tensor; call to_dense() first")
         for device_type in {tensor.device.type for tensor in tensors}:
             build.load(device_type)
         return operator(*args)
@@ -48,8 +50,14 @@ def describe_results(name: str, fake: Callable[..., object]) -> None:
 
 
 def _writing(name: str, arguments: str) -> Callable[..., None]:
+    def write_nothing(*args: object) -> None:
+        # One meta tensor sends the whole call here.
+        first = next(each for each in tree_leaves(args) if isinstance(each, Tensor))
+        if not first.is_meta:
+            raise ValueError(f"{name} runs on {first.device}, but was given a meta tensor")
+
     call = _define(name, arguments)
-    describe_results(name, lambda *args: None)
+    describe_results(name, write_nothing)
     return call
 
 
@@ -179,11 +187,12 @@ mx_quantize: Callable[..., list[Tensor]] = _define(
 )
 
 # `mx_quantize_into` in one launch for groups of a matrix's rows, each with its own amax and two
-# seeds. csrc/kernels.h says where each group's results lie. Scales between groups are not written.
+# seeds. Blocks are one row high. csrc/kernels.h says where each group's results lie. Scales between
+# groups are not written.
 mx_quantize_groups = _writing(
     "mx_quantize_groups",
     "Tensor input, int[] sizes, str source, str element, str scale, int block, str rounding, "
-    "int height, Tensor(a!)? codes, Tensor(b!)? scales, Tensor(c!)? codes_t, Tensor(d!)? scales_t, "
+    "Tensor(a!)? codes, Tensor(b!)? scales, Tensor(c!)? codes_t, Tensor(d!)? scales_t, "
     "Tensor? amaxes, Tensor? seeds, float least_amax",
 )
 

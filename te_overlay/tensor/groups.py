@@ -1,6 +1,7 @@
 """Groups of a matrix's rows, such as each expert's tokens, quantized in one launch.
 
-Each group gets the bytes that it would get alone. They lie one after the other, in shared buffers.
+Each group gets the bytes that it would get alone, in blocks that are one row high. They lie one
+after the other, in shared buffers.
 """
 
 from collections.abc import Sequence
@@ -48,6 +49,6 @@ def quantize(
     outputs = [part for each in results for part in (each or (None, None))[:2]]
     ops.mx_quantize_groups(
         x, sizes, formats.of_dtype(x.dtype).name, spec.element, spec.scale, spec.block,
-        spec.rounding, spec.height, *outputs, options.amax, options.seeds, options.least_amax,
+        spec.rounding, *outputs, options.amax, options.seeds, options.least_amax,
     )  # fmt: skip
     return results

@@ -19,12 +19,9 @@ pytestmark = pytest.mark.kernels
 
 SPECS = [
     Spec("e4m3", 32, 1, "e8m0", rounding="rceil"),
-    Spec("e5m2", 32, 32, "e8m0", rounding="rceil"),
     Spec("e3m2", 64, 1, "e8m0", rounding="floor"),
     Spec("e4m3", 128),
-    Spec("e4m3", 128, 128, rounding="rceil"),
     Spec("e2m1", 16, 1, "e4m3", overall="amax"),
-    Spec("e2m1", 16, 16, "e4m3", overall="amax"),
 ]
 MORE_THAN_A_LAUNCH_HOLDS = [index % 5 for index in range(90)]
 
@@ -146,7 +143,7 @@ def check_blocks(device, counts, width, dtype, spec, wanted, stochastic):
         across, down = quantizing.quantize_both(Packed.unquantized(part), spec, options)
         if rows:
             assert_same(rows.codes[row:][: len(part)], across.codes)
-            scales[0][tile // spec.height :][: len(across.scales)] = across.scales
+            scales[0][tile:][: len(across.scales)] = across.scales
         if columns:
             down, count = views.transposed(down), (len(part) + -len(part) % 16) * spec.bits // 8
             codes = columns.codes[:, position * spec.bits // 8 :]
@@ -158,7 +155,7 @@ def check_blocks(device, counts, width, dtype, spec, wanted, stochastic):
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=Spec.as_text)
-@settings(max_examples=12)
+@settings(max_examples=20)
 @given(
     st.lists(sizes, min_size=1, max_size=4), sizes, st.sampled_from(WIDE),
     st.sampled_from([(True, True), (True, False), (False, True)]), st.booleans(),
@@ -167,7 +164,7 @@ def test_blocks_of_any_groups(device, spec, counts, width, dtype, wanted, stocha
     check_blocks(device, counts, width, dtype, spec, wanted, stochastic)
 
 
-@pytest.mark.parametrize("spec", [SPECS[0], SPECS[3], SPECS[5]], ids=Spec.as_text)
+@pytest.mark.parametrize("spec", SPECS, ids=Spec.as_text)
 def test_many_groups_and_large_ones(device, spec):
     counts = [1, 400, *MORE_THAN_A_LAUNCH_HOLDS]
     check_blocks(device, counts, 140, torch.bfloat16, spec, (True, True), True)
@@ -177,7 +174,7 @@ def test_many_groups_and_large_ones(device, spec):
 def test_groups_must_make_up_the_rows(device, counts):
     x, nothing = torch.ones(5, 32, device=device), [None] * 6
     with pytest.raises(ValueError, match="do not make up 5 rows"):
-        ops.mx_quantize_groups(x, counts, "float32", "e4m3", "e8m0", 32, "rceil", 1, *nothing, 0)
+        ops.mx_quantize_groups(x, counts, "float32", "e4m3", "e8m0", 32, "rceil", *nothing, 0)
 
 
 def launches_of(job, device):

@@ -76,7 +76,6 @@ def sample_arguments(device):
             "e4m3",
             16,
             "nearest",
-            1,
             *(codes.new_zeros(shape) for shape in [(6, 24), (256, 3), (40, 16), (40, 16)]),
             one().repeat(3),
             one().repeat(6).long(),
@@ -214,6 +213,14 @@ def test_outputs_may_interleave_but_not_overlap(device):
     torch.ops.te_overlay.cast(x, "e4m3", wide[:, 8:], wide[:, :8], None, None, None)
     expected = reference.encode(x.cpu(), "e4m3", 1.0)
     assert_same(wide, torch.cat([expected.t(), expected], 1))
+
+
+def test_tensors_without_plain_memory_are_refused(device):
+    x, codes = torch.ones(2, 3, device=device), torch.zeros(2, 3, dtype=torch.uint8, device=device)
+    with pytest.raises(ValueError, match="was given a meta tensor"):
+        torch.ops.te_overlay.cast(x, "e4m3", codes, codes.t().to("meta"), None, None, None)
+    with pytest.raises(TypeError, match="takes no sparse tensor"):
+        torch.ops.te_overlay.cast(x.to_sparse(), "e4m3", codes, None, None, None, None)
 
 
 def test_forked_data_loader_workers():

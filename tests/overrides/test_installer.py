@@ -229,7 +229,7 @@ def test_doctor():
 NOT_APPLIED = {
     (1, 13): """assert_dim_for_all_gather check_fp8_block_scaling_support check_gemm_dims
         check_mxfp8_support check_nvfp4_support noop_cat""",
-    (2, 12): """_launch_grouped_dbias _noop_cat check_gemm_dims create_empty_quantized_tensor dglu
+    (2, 12): """_create_columnwise _launch_grouped_dbias _noop_cat check_gemm_dims create_empty_quantized_tensor dglu
         dsituglu fp8_transpose reset_recipe_state glu multi_tensor_scale_tensor nvfp4_2d_scale_transpose
         nvfp4_data_transpose scaled_clamped_dswiglu scaled_clamped_swiglu scaled_dsituglu
         scaled_dsrelu scaled_dswiglu scaled_situglu scaled_srelu scaled_swiglu shape situglu

@@ -103,7 +103,7 @@ struct RowGroup {
     across.rows = rows;
     if (across.scales) {
       across.codes += first_row * across.row_bytes;
-      across.scales += across.scale_index(first_of_tiles, 0) * across.scale_bytes();
+      across.scales += first_of_tiles * across.per_row * across.scale_bytes();
       if (across.seed) across.seed += 2 * index;
     }
     if (down.scales) {
@@ -114,7 +114,7 @@ struct RowGroup {
     }
   }
 };
-void run(const Quantize&, const Parts<RowGroup>&, Stream);  // For a block of a tuned shape.
+void run(const Quantize&, const Parts<RowGroup>&, Stream);  // For tuned blocks of one row.
 
 // Into a contiguous output.
 struct Dequantize {

@@ -83,11 +83,21 @@ def test_each_gets_the_bytes_that_it_gets_alone(te, tex, recipe, dtype, width, u
             actual = vars(ours)[name]
             assert (actual is None) == (expected is None)
             if torch.is_tensor(expected) and expected.numel():
-                # Blockwise FP8 pads its scales further than TE needs.
-                is_longer = recipe == "fp8_blocks" and "scale_inv" in name
-                assert_same(actual[:, : expected.shape[1]] if is_longer else actual, expected)
+                assert_same(actual, expected)
     for each, expected in zip(quantizers, amaxes, strict=False):
         assert_same(each.amax, expected)
+
+
+def test_results_serve_as_tes_own_tensors(te, tex, recipe):
+    sizes, x = [16, 48], torch.randn(64, 128)
+    quantizers = quantizers_for(te, tex, recipe, x, sizes)
+    for each in quantizers:
+        each.internal = each.optimize_for_gemm = False
+    first, second = tex.split_quantize(x, sizes, quantizers)
+    before, other = second.dequantize(), quantizers[0](-x[:16])
+    first.contiguous().copy_(other)
+    assert_same(first.dequantize(), other.dequantize())
+    assert_same(second.dequantize(), before)
 
 
 def test_small_experts_take_little_more_than_their_codes(te, tex, recipe):

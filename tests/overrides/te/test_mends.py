@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 
+from te_overlay import mx
 from tests.helpers import needs_no_gpu, needs_te, relative_error
 from tests.overrides.te.reference import (
     IS_TE2,
@@ -97,6 +98,25 @@ def test_a_checkpoint_without_gradients_leaves_nothing_behind(te, is_reentrant):
 
     found = gradients(lambda layer, x: te.checkpoint(layer, x, use_reentrant=is_reentrant))
     assert_all_close(found, gradients(lambda layer, x: layer(x)), 0)
+
+
+@needs_te(2)
+@pytest.mark.parametrize("is_swizzled", [False, True])
+@pytest.mark.parametrize("shape", [(160, 96), (17, 48), (30, 34), (19, 33)])
+def test_nvfp4_columns_made_from_square_rows(te, shape, is_swizzled):
+    if not hasattr(te.NVFP4TensorStorage, "_create_columnwise"):
+        pytest.skip("this release makes none")
+    quantizer = te.NVFP4Quantizer(with_2d_quantization=True)
+    quantizer.optimize_for_gemm = is_swizzled
+    x = torch.randn(shape) * torch.logspace(-2, 2, shape[1])
+    made, expected = quantizer(x), quantizer(x)
+    made.update_usage(rowwise_usage=True, columnwise_usage=False)
+    made.update_usage(rowwise_usage=True, columnwise_usage=True)
+    assert torch.equal(made._columnwise_data, expected._columnwise_data)
+    assert torch.equal(made.dequantize(), expected.dequantize())
+    scales = [each._columnwise_scale_inv for each in (made, expected)]
+    scales = [mx.unswizzle(each, each.shape) if is_swizzled else each for each in scales]
+    assert torch.equal(*(each[: shape[1]] for each in scales))
 
 
 @needs_te(2)

@@ -129,13 +129,13 @@ inline void measure_many(at::TensorList inputs, const Tensor& amaxes, bool finit
 
 inline void mx_quantize_groups(const Tensor& input, at::IntArrayRef sizes, Name source,
                                Name element, Name scale, int64_t block, Name rounding,
-                               int64_t height, const OptionalTensor& codes,
-                               const OptionalTensor& scales, const OptionalTensor& codes_t,
-                               const OptionalTensor& scales_t, const OptionalTensor& amaxes,
-                               const OptionalTensor& seeds, double least_amax) {
+                               const OptionalTensor& codes, const OptionalTensor& scales,
+                               const OptionalTensor& codes_t, const OptionalTensor& scales_t,
+                               const OptionalTensor& amaxes, const OptionalTensor& seeds,
+                               double least_amax) {
   const int64_t count = sizes.size();
-  Quantization work(input, source, element, scale, block, rounding, true, amaxes, height,
-                    least_amax, count);
+  Quantization work(input, source, element, scale, block, rounding, true, amaxes, 1, least_amax,
+                    count);
   Quantize& job = work.job;
   TORCH_CHECK_VALUE(input.dim() == 2 && !is_fp8(job.input.format) && job.format.is_tuned(),
                     "groups need a matrix of a wide type, and blocks of 16, 32, 64 or 128");

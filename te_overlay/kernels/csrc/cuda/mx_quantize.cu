@@ -180,12 +180,12 @@ __global__ void __launch_bounds__(kThreads, Source == Format::kFloat32 ? 2 : 3)
 using Squares = Tiles<Quantize, ByteTile::kSide, ByteTile::kSide>;
 
 // The input stays in registers between measuring and encoding, so it is read once.
-template <Format Source, class Work>
-__global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_constant__ Work work) {
+template <Format Source>
+__global__ void __launch_bounds__(kThreads)
+    quantize_squares(const __grid_constant__ Squares tiles) {
   constexpr int kRows = ByteTile::kRowsPerThread, kCells = ByteTile::kAcross;
   __shared__ ByteTile tile;
   __shared__ int32_t amaxes[kCells][kCells];  // Of cells of 16 x 16. A warp holds a row of them.
-  const Squares& tiles = work.of_this_block();
   const Quantize& job = tiles.job;
   if (is_set(job.skip)) return;
   const Encoder encoder(job.format);
@@ -235,13 +235,10 @@ __global__ void __launch_bounds__(kThreads) quantize_squares(const __grid_consta
   });
 }
 
+// For blocks of one row.
 template <Format Source, class... AnyGroups>
 void launch_quantize(Quantize job, Stream stream, const AnyGroups&... groups) {
   const Stack& input = job.input;
-  if (job.format.height > 1) {
-    auto tiles = work_of(Squares(job, input.batches, input.rows, input.columns), groups...);
-    return launch(quantize_squares<Source, decltype(tiles)>, tiles, stream);
-  }
   // A block that is wider than a tile needs a pass of its own.
   if (job.along_rows.scales && (!job.along_columns.scales || job.format.block > kTileColumns)) {
     const RowJob rows{job, Divisor(input.rows)};
@@ -257,8 +254,13 @@ void launch_quantize(Quantize job, Stream stream, const AnyGroups&... groups) {
 }  // namespace
 
 void run(const Quantize& job, Stream stream) {
-  with_tensor_format(job.input.format,
-                     [&](auto source) { launch_quantize<decltype(source)::value>(job, stream); });
+  const Stack& input = job.input;
+  with_tensor_format(input.format, [&](auto source) {
+    constexpr Format kSource = decltype(source)::value;
+    if (job.format.height == 1) return launch_quantize<kSource>(job, stream);
+    launch(quantize_squares<kSource>, Squares(job, input.batches, input.rows, input.columns),
+           stream);
+  });
 }
 
 void run(const Quantize& common, const Parts<RowGroup>& groups, Stream stream) {

@@ -18,7 +18,7 @@ from te_overlay.tensor.spec import ceil_div
 _SETTINGS = (
     "__class__", "dtype", "rowwise_usage", "columnwise_usage", "force_pow_2_scales", "amax_epsilon",
     "block_scaling_dim", "with_2d_quantization", "with_rht", "with_post_rht_amax",
-    "rht_matrix_random_sign_mask_t", "stochastic_rounding", "scale_dtype",
+    "rht_matrix_random_sign_mask_t", "stochastic_rounding", "scale_dtype", "internal",
 )  # fmt: skip
 
 
@@ -51,6 +51,8 @@ def _can_share_a_launch(
     first = quantizers[0]
     settings = {tuple(getattr(each, name, None) for name in _SETTINGS) for each in quantizers}
     if len(settings) > 1 or kind_of(first) in ("plain", "other"):
+        return False
+    if getattr(first, "with_2d_quantization", False) or getattr(first, "block_scaling_dim", 1) > 1:
         return False
     if any(
         getattr(each, "with_amax_reduction", False) or getattr(each, "use_existing_amax", False)
@@ -117,8 +119,7 @@ def _slices(buffer: Tensor, field: str, sizes: list[int], quantizer: Quantizer) 
         return buffer.split(1)
     if field == "rowwise_data":
         return buffer.split(sizes)
-    has_squares = getattr(quantizer, "block_scaling_dim", 1) == 2
-    axis, tokens_each = _token_axis(kind_of(quantizer), field, has_squares)
+    axis, tokens_each = _token_axis(kind_of(quantizer), field)
     step = groups.CODES_STEP if field.endswith("data") else groups.SCALES_STEP
     starts = itertools.accumulate(groups.rounded_up(sizes, step), initial=0)
     kept = groups.rounded_up(sizes, _stored_multiple(quantizer, field))
@@ -127,10 +128,12 @@ def _slices(buffer: Tensor, field: str, sizes: list[int], quantizer: Quantizer) 
         for start, count in zip(starts, kept, strict=False)
         for token in (start, start + count)
     ]
-    return buffer.tensor_split(cuts, axis)[1::2]
+    slices = buffer.tensor_split(cuts, axis)[1::2]
+    # Only our GEMM reads internal tensors. TE's methods need the others to be contiguous.
+    return slices if quantizer.internal else [each.contiguous() for each in slices]
 
 
-def _token_axis(kind: str, field: str, has_squares: bool) -> tuple[int, int]:
+def _token_axis(kind: str, field: str) -> tuple[int, int]:
     """The axis of a buffer that runs over the tokens, and how many each entry stands for."""
     is_columnwise, is_data = field.startswith("columnwise"), field.endswith("data")
     if kind == "nvfp4":
@@ -139,8 +142,6 @@ def _token_axis(kind: str, field: str, has_squares: bool) -> tuple[int, int]:
         return int(is_columnwise and kind == "fp8_blocks"), 1
     if kind == "mxfp8":
         return 0, 32 if is_columnwise else 1
-    if has_squares:
-        return int(is_columnwise), 128
     return (0, 128) if is_columnwise else (1, 1)
 
 
@@ -148,4 +149,6 @@ def _stored_multiple(quantizer: Quantizer, field: str) -> int:
     """What TE pads a buffer's tokens to."""
     if kind_of(quantizer) == "nvfp4" and field.startswith("columnwise"):
         return 64 if field.endswith("scale_inv") else 16 if quantizer.with_rht else 1
+    if kind_of(quantizer) == "fp8_blocks" and field == "rowwise_scale_inv":
+        return 4
     return 1 if field.endswith("data") else groups.SCALES_STEP

@@ -61,6 +61,8 @@ class Stored(Protocol):
     _scale_inv: Tensor
     _rowwise_data: Tensor | None
     _columnwise_data: Tensor | None
+    _rowwise_scale_inv: Tensor
+    _columnwise_scale_inv: Tensor
     _with_gemm_swizzled_scales: bool
     _is_2D_scaled: bool
     _quantizer: Quantizer | None

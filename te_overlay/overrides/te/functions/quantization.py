@@ -219,9 +219,10 @@ def swap_first_dims(tensor: Tensor, *, out: Tensor | None) -> Tensor:
 
 
 def nvfp4_data_transpose(input: Tensor, *, out: Tensor | None) -> Tensor:
-    codes = ops.mx_repack(input.reshape(matrix_shape(input.shape)), 4, 8)
-    even = torch.nn.functional.pad(dense(codes.t()), (0, len(codes) % 2))
-    result = ops.mx_repack(even, 8, 4)
+    rows, width = matrix_shape(input.shape)
+    # Codes are repacked in fours.
+    codes = ops.mx_repack(dense(input.reshape(rows, width), width % 2), 4, 8)[:, : 2 * width]
+    result = dense(ops.mx_repack(dense(codes.t(), -rows % 4), 8, 4)[:, : (rows + 1) // 2])
     return result if out is None else out.copy_(result)
 
 

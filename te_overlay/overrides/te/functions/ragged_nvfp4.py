@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from te_overlay import mx
 from te_overlay.overrides.patching.patch import Change, Function, NotApplicable, Patch, Supplied
 from te_overlay.overrides.te.functions import layouts
 from te_overlay.overrides.te.functions.objects import Stored
@@ -78,12 +79,36 @@ def _wrap_tensor_view(te_forward: staticmethod) -> Function:
     return forward
 
 
+def _wrap_create_columnwise(te_create: Function) -> Function:
+    """It would take swizzled scales for plain ones, and a row's last half byte for a column."""
+
+    @functools.wraps(te_create)
+    def create_columnwise(self: Stored) -> None:
+        scales, is_swizzled = self._rowwise_scale_inv, self._with_gemm_swizzled_scales
+        self._rowwise_scale_inv = mx.unswizzle(scales, scales.shape) if is_swizzled else scales
+        if is_odd := self.size()[-1] % 2:
+            self._columnwise_data = None
+        try:
+            te_create(self)
+        finally:
+            self._rowwise_scale_inv = scales
+        if is_swizzled:
+            self._columnwise_scale_inv.copy_(mx.swizzle(self._columnwise_scale_inv))
+        if is_odd and self._columnwise_data is not None:
+            self._columnwise_data = self._columnwise_data[:-1]
+
+    return create_columnwise
+
+
 _STORAGE = f"{TE_PYTORCH}.tensor.storage.nvfp4_tensor_storage"
 _TENSOR = f"{TE_PYTORCH}.tensor.nvfp4_tensor"
 
 PATCHES = [
     Patch(_STORAGE, "NVFP4TensorStorage.size", _wrap_size),
     Patch(_STORAGE, "NVFP4TensorStorage.view", _wrap_storage_view),
+    Patch(
+        _STORAGE, "NVFP4TensorStorage._create_columnwise", _wrap_create_columnwise, optional=True
+    ),
     Patch(_TENSOR, "NVFP4Tensor.shape", change=_replace_shape),
     Patch(_TENSOR, "_ViewFunc.forward", _wrap_tensor_view),
     Patch(_TENSOR, "_ReshapeFunc.forward", _wrap_tensor_view),
