@@ -105,7 +105,8 @@ def rotated(x: Tensor, is_signed: bool = True, back: bool = False) -> Tensor:
     dtype = torch.bfloat16 if is_fast and x.dtype == torch.bfloat16 else torch.float32
     is_traced = tracing.is_traced(x)
     rotation = (_rotation.__wrapped__ if is_traced else _rotation)(x.device, dtype, is_signed)
-    rotation, stack = rotation.t() if back else rotation, x.reshape(len(x) // 16, 16, x.shape[1])
+    rotation = rotation.t() if back else rotation
+    stack = x.contiguous().view(len(x) // 16, 16, x.shape[1])  # Strides would change last bits.
     with torch._C._DisableAutocast():
         if x.dtype != torch.bfloat16 or is_fast:
             return (rotation @ stack.to(dtype)).view(x.shape)

@@ -117,3 +117,14 @@ def test_buffers_that_may_be_offloaded_are_not_shared(te, tex, recipe):
     results = tex.split_quantize(x, sizes, quantizers_for(te, tex, recipe, x, sizes), True)
     codes = [vars(each).get("_data", vars(each).get("_rowwise_data")) for each in results]
     assert codes[0].untyped_storage() is not codes[1].untyped_storage()
+
+
+def test_a_bad_last_quantizer_stops_all(te, tex, recipe):
+    x = torch.randn(10, 32)
+    first, _ = quantizers_for(te, tex, recipe, x, [5, 5])
+    state = [each for each in vars(first).values() if torch.is_tensor(each)]
+    before = [each.clone() for each in state]
+    with pytest.raises(TypeError, match="not NoneType"):
+        tex.split_quantize(x * 100, [5, 5], [first, None])
+    for actual, expected in zip(state, before, strict=True):
+        assert_same(actual, expected)

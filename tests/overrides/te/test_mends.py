@@ -241,5 +241,5 @@ def test_a_gemm_refuses_a_hadamard_transform_on_one_side(te):
 
 @needs_te(2)
 def test_splits_must_cover_every_token(te):
-    with autocast(te, "mxfp8"), pytest.raises(ValueError, match="cannot split 10 rows"):
+    with autocast(te, "mxfp8"), pytest.raises(ValueError, match=r"first axis of shape \(10, "):
         te.GroupedLinear(3, 32, 32)(torch.randn(10, 32), [3, 3, 3])

@@ -29,28 +29,34 @@ def split_quantize(
     sizes = list(split_sections)
     if len(sizes) != len(quantizer_list) or sum(sizes) != len(tensor) or min(sizes, default=0) < 0:
         raise ValueError(
-            f"cannot split {len(tensor)} rows into {sizes} for {len(quantizer_list)} quantizers"
+            f"cannot split the first axis of shape {tuple(tensor.shape)} into {sizes} "
+            f"for {len(quantizer_list)} quantizers"
         )
+    for each in quantizer_list:
+        quantization.check_quantizer(each)
     x = quantization.values_of(tensor)
     is_shared = x.ndim == 2 and len(sizes) > 1 and x.numel()
-    if not (is_shared and _can_share_a_launch(quantizer_list, x.device, disable_bulk_allocation)):
+    if not (is_shared and _can_share_a_launch(quantizer_list)):
         pairs = zip(x.split(sizes) if sizes else (), quantizer_list, strict=True)
         return [quantization.quantize_as(part, tensor.dtype, each) for part, each in pairs]
-    together = _with_one_scale_each if kind_of(quantizer_list[0]) == "float8" else _in_blocks
+    first = quantizer_list[0]
+    if kind_of(first) == "float8":
+        results = _with_one_scale_each(x, sizes, quantizer_list)
+    else:
+        # Slices of shared buffers suit only our own GEMM: TE's ignores strides.
+        reaches_te = kind_of(first) == "nvfp4" and hardware.has_mx_instructions(x.device)
+        may_share = first.internal and not (disable_bulk_allocation or reaches_te)
+        results = _in_blocks(x, sizes, first, may_share)
     return [
         layouts.new_tensor(quantizer, torch.Size([size, x.shape[1]]), tensor.dtype, fields)
-        for quantizer, size, fields in zip(
-            quantizer_list, sizes, together(x, sizes, quantizer_list), strict=True
-        )
+        for quantizer, size, fields in zip(quantizer_list, sizes, results, strict=True)
     ]
 
 
-def _can_share_a_launch(
-    quantizers: Sequence[Quantizer], device: torch.device, needs_own_buffers: bool
-) -> bool:
+def _can_share_a_launch(quantizers: Sequence[Quantizer]) -> bool:
     first = quantizers[0]
     settings = {tuple(getattr(each, name, None) for name in _SETTINGS) for each in quantizers}
-    if len(settings) > 1 or kind_of(first) in ("plain", "other"):
+    if len(settings) > 1:
         return False
     if getattr(first, "with_2d_quantization", False) or getattr(first, "block_scaling_dim", 1) > 1:
         return False
@@ -59,19 +65,13 @@ def _can_share_a_launch(
         for each in quantizers
     ):
         return False
-    if needs_own_buffers and kind_of(first) != "float8":
-        return False
-    # Where TE's own GEMM may get the results, they must be contiguous.
-    if kind_of(first) == "nvfp4" and hardware.has_mx_instructions(device):
-        return False
-    is_usual = kind_of(first) != "nvfp4" or all(map(nvfp4.is_usual, quantizers))
-    return is_usual and (first.rowwise_usage or first.columnwise_usage)
+    return kind_of(first) != "nvfp4" or all(map(nvfp4.is_usual, quantizers))
 
 
 def _with_one_scale_each(
     x: Tensor, sizes: list[int], quantizers: Sequence[Quantizer]
 ) -> list[layouts.Fields]:
-    first, count, parts = quantizers[0], len(sizes), x.contiguous().split(sizes)
+    first, count, parts = quantizers[0], len(sizes), x.split(sizes)
     scale_invs = x.new_ones(count, dtype=torch.float32).split(1)
     fields = [*map(quantization.float8_fields, parts, quantizers, scale_invs)]
     if is_delayed(first):
@@ -90,16 +90,17 @@ def _with_one_scale_each(
 
 
 def _in_blocks(
-    x: Tensor, sizes: list[int], quantizers: Sequence[Quantizer]
+    x: Tensor, sizes: list[int], quantizer: Quantizer, may_share: bool
 ) -> list[layouts.Fields]:
-    """TE's layout is made once for all experts, and each gets slices of it."""
-    first, kind = quantizers[0], kind_of(quantizers[0])
+    """TE's layout is made once for all experts, and each gets slices of it, or their copies."""
+    kind = kind_of(quantizer)
     if kind == "nvfp4":
-        rows, columns = nvfp4.quantize_experts(x, sizes, first)
+        rows, columns = nvfp4.quantize_experts(x, sizes, quantizer)
     else:
-        spec, options = quantization.block_spec(first, "plain"), quantization.options_of(first)
-        usages = first.rowwise_usage, first.columnwise_usage
-        rows, columns = groups.quantize(x, sizes, spec, options, *usages)
+        rows, columns = groups.quantize(
+            x, sizes, quantization.block_spec(quantizer, "plain"),
+            quantization.options_of(quantizer), quantizer.rowwise_usage, quantizer.columnwise_usage,
+        )  # fmt: skip
     stepped = torch.Size([sum(groups.rounded_up(sizes, groups.CODES_STEP)), x.shape[1]])
     fields = layouts.block_fields(kind, x.shape, [rows, None])
     for name, value in layouts.block_fields(kind, stepped, [None, columns]).items():
@@ -109,8 +110,8 @@ def _in_blocks(
     results = [dict(fields) for _ in sizes]
     for name, buffer in fields.items():
         if isinstance(buffer, Tensor):
-            for own, part in zip(results, _slices(buffer, name, sizes, first), strict=True):
-                own[name] = part
+            for own, part in zip(results, _slices(buffer, name, sizes, quantizer), strict=True):
+                own[name] = part if may_share else part.clone(memory_format=torch.contiguous_format)
     return results
 
 
@@ -128,9 +129,7 @@ def _slices(buffer: Tensor, field: str, sizes: list[int], quantizer: Quantizer) 
         for start, count in zip(starts, kept, strict=False)
         for token in (start, start + count)
     ]
-    slices = buffer.tensor_split(cuts, axis)[1::2]
-    # Only our GEMM reads internal tensors. TE's methods need the others to be contiguous.
-    return slices if quantizer.internal else [each.contiguous() for each in slices]
+    return buffer.tensor_split(cuts, axis)[1::2]
 
 
 def _token_axis(kind: str, field: str) -> tuple[int, int]:

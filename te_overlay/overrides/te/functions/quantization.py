@@ -37,11 +37,7 @@ def quantize_as(
     noop: Tensor | None = None,
 ) -> Operand:  # fmt: skip
     """The result shows `dtype`, whichever type `x` was computed in."""
-    kind = kind_of(quantizer)
-    if quantizer is None or kind == "other":
-        raise TypeError(f"expected one of TE's own quantizers, not {type(quantizer).__name__}")
-    if not (quantizer.rowwise_usage or quantizer.columnwise_usage):
-        raise ValueError("the quantizer has neither row-wise nor column-wise usage")
+    quantizer, kind = check_quantizer(quantizer), kind_of(quantizer)
     if output is not None:
         _check_output(x, quantizer, output)
     if kind == "float8":
@@ -53,6 +49,14 @@ def quantize_as(
     write = functools.partial(quantizing.copy_unless, skip=noop)
     layouts.update_tensor(output, quantizer, fields, write)
     return layouts.with_shape(output, x.shape)
+
+
+def check_quantizer(quantizer: Quantizer | None) -> Quantizer:
+    if quantizer is None or kind_of(quantizer) in ("plain", "other"):
+        raise TypeError(f"expected one of TE's own quantizers, not {type(quantizer).__name__}")
+    if not (quantizer.rowwise_usage or quantizer.columnwise_usage):
+        raise ValueError("the quantizer has neither row-wise nor column-wise usage")
+    return quantizer
 
 
 def _check_output(x: Tensor, quantizer: Quantizer, output: Stored) -> None:

@@ -76,6 +76,7 @@ def _route_lists(te: Function, ours: Function) -> Function:
         lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
         is_usual = (
             isinstance(inputs, list | tuple)
+            and len(inputs) > 0
             and all(map(_te_reads, lists))
             and all(x.ndim == 2 and x.dtype == inputs[0].dtype for x in inputs)
         )

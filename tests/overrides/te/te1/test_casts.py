@@ -273,6 +273,12 @@ def test_patches_hold_when_compiled(te1, backend, scaled):
     assert (amax.item(), scale_inv.item()) == (x.abs().max().item(), 1 / scale)
 
 
+def test_many_casts_of_no_tensors(te1):
+    scalars = torch.ones(3, 1).unbind()
+    results = te1.tex.fused_multi_cast_transpose_alloc([], *scalars, [], [], [], otype(te1))
+    assert tuple(results) == ([], [])
+
+
 def test_many_casts_are_one_operator_and_compile(te1):
     def job(x, scale, amax, scale_inv):
         indices = [2, 0, 1]
