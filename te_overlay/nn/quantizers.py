@@ -109,7 +109,7 @@ def rotated(x: Tensor, is_signed: bool = True, back: bool = False) -> Tensor:
     stack = x.contiguous().view(len(x) // 16, 16, x.shape[1])  # Strides would change last bits.
     with torch._C._DisableAutocast():
         if x.dtype != torch.bfloat16 or is_fast:
-            return (rotation @ stack.to(dtype)).view(x.shape)
+            return (rotation @ stack.to(dtype)).reshape(x.shape)
         # In pieces, so that the float32 values stay in the cache.
         mixed, count = stack.new_empty(stack.shape), 1 if is_traced else 1 + (x.numel() >> 19)
         for source, target in zip(stack.chunk(count), mixed.chunk(count), strict=True):

@@ -173,7 +173,7 @@ def test_many_groups_and_large_ones(device, spec):
 @pytest.mark.parametrize("counts", [[2, 2], [6, -1], [2**63 - 1, 2**63 - 1, 7]])
 def test_groups_must_make_up_the_rows(device, counts):
     x, nothing = torch.ones(5, 32, device=device), [None] * 6
-    with pytest.raises(ValueError, match="do not make up 5 rows"):
+    with pytest.raises(ValueError, match=r"do not make up 5 rows|cannot have -?\d+ rows"):
         ops.mx_quantize_groups(x, counts, "float32", "e4m3", "e8m0", 32, "rceil", *nothing, 0)
 
 

@@ -81,10 +81,10 @@ void run_any_block(const Quantize&, Stream);  // Along rows alone.
 struct RowGroup {
   static constexpr int kStep = 16, kTile = 128;
 
-  int64_t index, rows, columns;
-  int64_t first_row = 0, first_position = 0, first_of_tiles = 0;
+  int32_t index, rows;  // Wider ones would take more registers than the CUDA kernels have.
+  int64_t columns, first_row = 0, first_position = 0, first_of_tiles = 0;
 
-  RowGroup next(int64_t its_rows) const {
+  RowGroup next(int32_t its_rows) const {
     return {index + 1,
             its_rows,
             columns,
@@ -107,7 +107,7 @@ struct RowGroup {
       if (across.seed) across.seed += 2 * index;
     }
     if (down.scales) {
-      down.length = rows, down.stored_length = round_up(rows, kStep);
+      down.length = rows, down.stored_length = uint32_t(round_up(rows, kStep));
       down.codes = down.codes_at(0, first_position, minifloat(job.format.element).bits());
       down.scales += first_of_tiles / kTile * (kTile / int(job.format.block)) * down.scale_bytes();
       if (down.seed) down.seed += 2 * index;

@@ -143,7 +143,9 @@ inline void mx_quantize_groups(const Tensor& input, at::IntArrayRef sizes, Name 
   std::vector<RowGroup> groups;
   RowGroup group{-1, 0, columns};
   for (int64_t size : sizes) {
-    group = group.next(is_plausible_size(size) ? size : rows + 1);
+    TORCH_CHECK_VALUE(size >= 0 && size <= std::numeric_limits<int32_t>::max(),
+                      "a group cannot have ", size, " rows");
+    group = group.next(size);
     if (size > 0) groups.push_back(group);
   }
   const RowGroup end = group.next(0);
