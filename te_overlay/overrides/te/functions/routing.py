@@ -296,12 +296,12 @@ def then_cast(
 
         @functools.wraps(te_function)
         def routed(*args: Tensor, **kwargs: Tensor) -> object:
-            while len(args) <= quantizer_at and names[len(args)] in kwargs:
+            while len(args) <= quantizer_at:
+                if names[len(args)] not in kwargs:
+                    return te_function(*args, **kwargs)  # It says what is missing.
                 args = (*args, kwargs.pop(names[len(args)]))
-            if len(args) <= quantizer_at:
-                return te_function(*args, **kwargs)  # It says what is missing.
             x, quantizer = args[input_at], args[quantizer_at]
-            if isinstance(x, QuantizedTensor):
+            if type(x) is not Tensor and isinstance(x, QuantizedTensor):
                 return routed(*map(_decoded, args), **kwargs)  # type: ignore[arg-type]
             if not x.is_cuda:
                 return run(_NO_CPU, args, kwargs)
