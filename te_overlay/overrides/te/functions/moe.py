@@ -1,7 +1,7 @@
 """Moving tokens to their experts and back. TE writes some of these in Triton."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,26 +10,43 @@ from te_overlay.overrides.te.types import AnyDType
 from te_overlay.padding.functional import padded
 
 
+def _pieces(source: Tensor, routes: Tensor) -> Iterator[slice]:
+    """A few routes at a time, so that the rows on their way stay in the cache."""
+    step = 1 + 2**19 // max(source.shape[1:].numel(), 1)
+    return (slice(start, start + step) for start in range(0, len(routes), step))
+
+
 def _moved(source: Tensor, sources: Tensor, targets: Tensor, count: int) -> Tensor:
     """Rows of any type. Those that receive nothing are zero."""
     result = source.new_zeros(count, *source.shape[1:])
-    result[targets] = source[sources]
+    for piece in _pieces(source, sources):
+        result[targets[piece]] = source[sources[piece]]
     return result
 
 
 def _merged(
     source: Tensor, rows: Tensor, tokens: Tensor, weights: Tensor | None, count: int
 ) -> Tensor:
-    values = source[rows].float() if weights is None else source[rows].float() * weights[:, None]
-    return values.new_zeros(count, source.shape[1]).index_add_(0, tokens, values).to(source.dtype)
+    sums = source.new_zeros(count, source.shape[1], dtype=torch.float32)
+    for piece in _pieces(source, rows):
+        values = source[rows[piece]].float()
+        sums.index_add_(
+            0, tokens[piece], values if weights is None else values * weights[piece, None]
+        )
+    return sums.to(source.dtype)
 
 
 def _merge_gradients(
     upstream: Tensor, inputs: Tensor, rows: Tensor, tokens: Tensor, weights: Tensor, count: int
 ) -> tuple[Tensor, Tensor]:
     """Of the rows, and of each weight."""
-    of_rows = _merged(upstream, tokens, rows, weights, count)
-    return of_rows, (upstream[tokens].float() * inputs[rows].float()).sum(1)
+    of_rows = upstream.new_zeros(count, upstream.shape[1])
+    of_weights = weights.new_empty(len(rows), dtype=torch.float32)
+    for piece in _pieces(upstream, rows):
+        gradients = upstream[tokens[piece]].float()
+        of_rows[rows[piece]] = (gradients * weights[piece, None]).to(upstream.dtype)
+        of_weights[piece] = (gradients * inputs[rows[piece]].float()).sum(1)
+    return of_rows, of_weights
 
 
 # With the indices of each token's experts. The map holds [topK, tokens] rows, and -1 if dropped.
