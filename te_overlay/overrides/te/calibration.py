@@ -70,6 +70,6 @@ PATCHES = [
     *(Patch(module, f"{name}._get_quantizers", _with_input_and_weight) for module, name in LINEARS),
     Patch(f"{TE_PYTORCH}.tensor.float8_tensor", "Float8Quantizer.calibrate", _skip_empty),
 ]
-BEFORE_2_16 = [
+BEFORE_2_15 = [
     Patch(f"{TE_PYTORCH}.module.layernorm_linear", "_LayerNormLinear.forward", _gather_unquantized)
 ]

@@ -115,6 +115,6 @@ GROUPS = (
         [*functions.TE2_ROUTED, *functions.TE2_ON_CPU, *_TE2_MENDS, *_MODULES],
     ),
     Group(
-        "calibrates without quantizing", (2, 12), (2, 15), calibration.BEFORE_2_16, is_final=True
+        "calibrates without quantizing", (2, 12), (2, 14), calibration.BEFORE_2_15, is_final=True
     ),
 )
